@@ -1,0 +1,3 @@
+from reprotrack.cli import main
+
+main()

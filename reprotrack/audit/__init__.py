@@ -1,0 +1,1 @@
+"""Suites of jobs, compared with blessed baselines."""

@@ -1,0 +1,1 @@
+"""What runs in, or starts, the observed process. It only writes a run folder."""

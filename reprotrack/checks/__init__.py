@@ -1,0 +1,1 @@
+"""Checks of the machine and its libraries: doctor, soak and ops."""

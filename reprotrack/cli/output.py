@@ -1,0 +1,25 @@
+"""What every command shares: exit codes, and which stream gets what."""
+
+from __future__ import annotations
+
+import click
+
+from reprotrack.report.plain import printable, strict_json
+
+PASSED, FAILED, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 3
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, to stdout.")
+
+
+def answer(text: str) -> None:
+    """The result, on stdout."""
+    click.echo(printable(text))
+
+
+def answer_json(body: dict[str, object]) -> None:
+    click.echo(strict_json(body))
+
+
+def tell(text: str) -> None:
+    """Progress, warnings and errors, on stderr."""
+    click.echo(printable(text), err=True)

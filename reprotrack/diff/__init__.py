@@ -1,0 +1,1 @@
+"""Judging two records: alignment, first divergence and suspects."""

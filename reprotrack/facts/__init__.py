@@ -1,0 +1,1 @@
+"""How a run ran: the table of facts and knobs, and their readers."""

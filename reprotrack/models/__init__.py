@@ -1,0 +1,1 @@
+"""The MLP and the RevBlock network."""

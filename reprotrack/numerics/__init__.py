@@ -1,0 +1,1 @@
+"""Digests and ULP statistics, on the CPU and on CUDA."""

@@ -1,0 +1,39 @@
+"""What the bits of each dtype mean. Names are torch's, which numpy shares where it has the type."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Dtype(NamedTuple):
+    kind: Literal["float", "int", "uint"]
+    size: int  # bytes of one real component
+    mantissa: int = 0
+    bias: int = 0
+    # How a float spells its non-numbers. ieee: the top exponent. fn: all bits set, no infinity. fnuz: the pattern of
+    # negative zero, no infinity. unsigned: as fn, with no sign bit.
+    special: Literal["ieee", "fn", "fnuz", "unsigned"] = "ieee"
+    components: int = 1
+
+    @property
+    def itemsize(self) -> int:
+        return self.size * self.components
+
+
+DTYPES: dict[str, Dtype] = {
+    "float64": Dtype("float", 8, 52, 1023),
+    "float32": Dtype("float", 4, 23, 127),
+    "float16": Dtype("float", 2, 10, 15),
+    "bfloat16": Dtype("float", 2, 7, 127),
+    "float8_e5m2": Dtype("float", 1, 2, 15),
+    "float8_e4m3fn": Dtype("float", 1, 3, 7, "fn"),
+    "float8_e5m2fnuz": Dtype("float", 1, 2, 16, "fnuz"),
+    "float8_e4m3fnuz": Dtype("float", 1, 3, 8, "fnuz"),
+    "float8_e8m0fnu": Dtype("float", 1, 0, 127, "unsigned"),
+    "complex128": Dtype("float", 8, 52, 1023, components=2),
+    "complex64": Dtype("float", 4, 23, 127, components=2),
+    "complex32": Dtype("float", 2, 10, 15, components=2),
+    "bool": Dtype("uint", 1),
+    **{f"int{8 * size}": Dtype("int", size) for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": Dtype("uint", size) for size in (1, 2, 4, 8)},
+}

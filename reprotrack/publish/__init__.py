@@ -1,0 +1,1 @@
+"""The uploader: the process that mirrors a run folder to MLflow."""

@@ -1,0 +1,42 @@
+"""facts.json: how a run ran."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from reprotrack.schema.sealed import read_sealed, write_sealed
+
+Category = Literal["config", "environment", "code", "data", "rng"]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Two facts with one id differ when `value` or `changes` do. `detail` only helps to show or to set them."""
+
+    id: str
+    category: Category
+    value: str | None  # None where it could not be read; `unknown` then says why
+    unknown: str | None = None
+    changes: tuple[tuple[int, str], ...] = ()  # (step, the value from that step on)
+    detail: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _FactsFile:
+    facts: tuple[Fact, ...]
+
+
+def facts_path(folder: Path, key: str) -> Path:
+    """Each trace's process writes its own facts. The first one's are facts.json."""
+    return folder / ("facts.json" if key == "0" else f"facts-{key}.json")
+
+
+def write_facts(path: Path, facts: Iterable[Fact]) -> None:
+    write_sealed(path, _FactsFile(tuple(sorted(facts, key=lambda fact: fact.id))))
+
+
+def read_facts(path: Path) -> dict[str, Fact]:
+    return {fact.id: fact for fact in read_sealed(path, _FactsFile).facts}

@@ -1,0 +1,96 @@
+"""run.json: what was run, and how it ended."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from reprotrack.errors import DamagedRecord
+from reprotrack.schema.sealed import read_sealed, write_sealed
+
+RUN_FILE = "run.json"
+LEVELS = ("light", "default", "modules", "full")
+DEFAULT_KEEP_BYTES = 64 << 20
+
+Status = Literal["running", "finished", "failed", "interrupted", "killed"]
+Entry = Literal["run", "hydra", "record"]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something the user should know about a record. A gap means that equal digests do not prove equal runs."""
+
+    slug: str
+    text: str
+    gap: bool = False
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str  # 32 hex digits; not the MLflow run id
+    name: str
+    entry: Entry  # `reprotrack run`, `+reprotrack=on` or `with reprotrack.record()`
+    command: tuple[str, ...]  # repeats this run alone, secrets replaced; empty where nothing can, as in a notebook
+    cwd: str
+    started: float  # seconds since the epoch
+    host: str
+    pid: int  # of the process that will write the final status
+    version: str
+    level: str = "default"
+    keep_bytes: int = DEFAULT_KEEP_BYTES
+    ordinal: int = 0  # which `record()` block of its process this is
+    baseline: str | None = None  # the REF as the user gave it
+    tags: dict[str, str] = field(default_factory=dict)  # copied to the MLflow run
+    status: Status = "running"
+    exit_code: int | None = None
+    error: str | None = None
+    ended: float | None = None
+    traces: tuple[str, ...] = ()  # the keys of the traces present at the end
+    notes: tuple[Note, ...] = ()
+
+
+def new_run_id() -> str:
+    return os.urandom(16).hex()
+
+
+def write_run(folder: Path, info: RunInfo) -> None:
+    write_sealed(folder / RUN_FILE, info)
+
+
+def read_run(folder: Path) -> RunInfo:
+    info = read_sealed(folder / RUN_FILE, RunInfo)
+    if len(info.id) != 32 or info.id.strip("0123456789abcdef"):
+        raise DamagedRecord(folder / RUN_FILE, "its id is not 32 hex digits")
+    if not all(0 <= moment < 1e11 for moment in (info.started, info.ended or 0)):
+        raise DamagedRecord(folder / RUN_FILE, "its start or end is not a date")
+    return info
+
+
+def was_abandoned(info: RunInfo) -> bool:
+    """Whether the run says "running" although its process, on this host, is gone."""
+    import socket
+
+    import psutil
+
+    if info.status != "running" or info.host != socket.gethostname():
+        return False
+    try:
+        process = psutil.Process(info.pid)
+        # A process that began after the run did has only inherited its number.
+        return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > info.started + 5
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        return True
+    except psutil.Error:
+        return False
+
+
+def home(cwd: str | os.PathLike[str] | None = None) -> Path:
+    """Where run folders go by default: `$REPROTRACK_HOME`, or `.reprotrack` in the working folder."""
+    return Path(cwd or os.getcwd(), os.path.expanduser(os.environ.get("REPROTRACK_HOME") or ".reprotrack"))
+
+
+def default_folder(run_id: str, started: float, cwd: str) -> Path:
+    return home(cwd) / "runs" / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{run_id[:8]}"

@@ -1,0 +1,54 @@
+"""Where a tensor was seen, and in what form."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from typing import NamedTuple
+
+# A differing digest in one of these phases is a divergence.
+JUDGED_PHASES = ("init", "input", "forward", "loss", "gradient", "parameter", "buffer", "optimizer", "watch")
+# These are evidence about a divergence, never one themselves: an unseeded generator that nothing draws from, or an
+# option that changes no bit, must not make equal runs differ.
+CONTEXT_PHASES = ("argument", "generator", "hyperparameter")
+
+MAIN_MODEL = "(model)"
+# The "dtype" of a site whose 64 bits are a float64 (a learning rate) and not a digest.
+PLAIN_VALUE = "value"
+
+
+class Site(NamedTuple):
+    phase: str
+    name: str  # module or parameter path
+    path: str = ""  # within a nested input or output, such as "[0].logits"
+    no_grad: bool = False  # validation and inference are counted apart from training
+    detail: bool = False  # recorded in some steps only
+    replicated: bool = False  # every rank should hold the same bits
+
+    @property
+    def identity(self) -> tuple[str, str, str, bool]:
+        """What must be equal, with the step and the call number, for two runs' sites to be the same site."""
+        return self[:4]
+
+    @property
+    def judged(self) -> bool:
+        return self.phase not in CONTEXT_PHASES
+
+
+class Form(NamedTuple):
+    dtype: str  # torch's name without the prefix
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+
+def sample_stride(numel: int, count: int) -> int:
+    """A sample is elements 0, stride, 2 * stride... in row-major order.
+
+    The stride shares no factor with the size, so a sample does not sit in one column.
+    """
+    stride = max(1, numel // max(1, count))
+    while stride > 1 and gcd(stride, numel) > 1:
+        stride -= 1
+    return stride

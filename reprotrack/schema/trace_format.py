@@ -1,0 +1,44 @@
+"""The bytes of a trace file. docs/record-format.md describes them."""
+
+import re
+import struct
+from pathlib import Path
+
+MAGIC = b"REPROTRK"
+HEADER = struct.Struct("<8sI16s")  # magic, format, run id
+CHUNK = struct.Struct("<III")  # bytes of definitions, rows, digests
+ROW = struct.Struct("<IIIBdQ")  # step, layout, centiseconds since the start, flags, loss, hash of the step so far
+CHECKSUM = struct.Struct("<Q")
+
+# A row's flags.
+ENDS_STEP = 1
+HAS_LOSS = 2
+DETAILED = 4  # inner modules' outputs were recorded
+ARGUMENTS = 8  # so were their inputs, except one that is the tensor recorded just before
+
+TENSORS = "tensors"
+KEY = re.compile(r"(0|[1-9][0-9]{0,5})(?:\.([1-9][0-9]{0,5}))?")
+
+
+def trace_key(rank: int, process: int) -> str:
+    """`process` counts the programs that one command ran after each other, as a shell script does."""
+    return f"{rank}.{process}" if process else str(rank)
+
+
+def split_key(key: str) -> tuple[int, int]:
+    """(process, rank), which is also the order of traces."""
+    rank, _, process = key.partition(".")
+    return int(process or 0), int(rank)
+
+
+def trace_path(folder: Path, key: str) -> Path:
+    return folder / f"trace-{key}.bin"
+
+
+def segment_path(folder: Path, key: str, number: int) -> Path:
+    return folder / TENSORS / f"{key}-{number:05d}.safetensors"
+
+
+def trace_keys(folder: Path) -> list[str]:
+    keys = (path.name[len("trace-") : -len(".bin")] for path in folder.glob("trace-*.bin"))
+    return sorted(filter(KEY.fullmatch, keys), key=split_key)

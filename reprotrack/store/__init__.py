@@ -1,0 +1,1 @@
+"""Finding runs, and moving run folders to and from MLflow."""

@@ -1,0 +1,29 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for name in [name for name in os.environ if name.startswith(("REPROTRACK_", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT"))]:
+    del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        if not shutil.which("nvidia-smi"):
+            pytest.skip("needs an NVIDIA GPU")
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Default run folders and the embedded store go under the working folder."""
+    monkeypatch.chdir(tmp_path)
