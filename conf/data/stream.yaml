@@ -1,0 +1,3 @@
+_target_: reprotrack.models.batches.stream
+batch_size: 10
+noise: 0.1

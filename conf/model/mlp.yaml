@@ -1,0 +1,3 @@
+_target_: reprotrack.models.mlp.MLP
+features: 16
+hidden: 4

@@ -1,0 +1,7 @@
+defaults:
+  - default
+  - _self_
+
+tf32: true
+cudnn_deterministic: false
+cudnn_benchmark: true

@@ -1,0 +1,6 @@
+defaults:
+  - default
+  - _self_
+
+deterministic_algorithms: true
+threads: 1
