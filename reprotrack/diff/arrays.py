@@ -1,0 +1,191 @@
+"""Reads .npz, .npy and .safetensors files. They are other people's data: nothing is unpickled, no size is trusted."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import tokenize
+import warnings
+import zipfile
+import zlib
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from reprotrack.errors import ReprotrackError
+from reprotrack.numerics.dtypes import DTYPES
+from reprotrack.numerics.ulp import to_float64
+from reprotrack.schema.sites import Form
+
+SUFFIXES = (".npz", ".npy", ".safetensors")
+LONE_ARRAY = "array"  # the name of the one array in a .npy file
+
+MAX_BYTES = 16 << 30  # of one file's arrays together
+MAX_ARRAYS = 100_000
+MAX_HEADER = 64 << 20
+# Past this many bytes, a .npz may unpack to at most this many times its size.
+FREE_BYTES, MAX_RATIO = 512 << 20, 100
+_PIECE = 1 << 24
+
+_SAFETENSORS = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    dtype: str  # a key of DTYPES, or numpy's own spelling for text, dates and records
+    shape: tuple[int, ...]
+    data: np.ndarray  # its bytes: flat uint8, in row-major and native order
+
+    @property
+    def form(self) -> Form:
+        return Form(self.dtype, self.shape)
+
+    def to_numpy(self) -> np.ndarray:
+        """The values of a dtype in DTYPES. bfloat16 and the 8-bit floats, which numpy lacks, widen to float32."""
+        if self.dtype == "bfloat16" or self.dtype.startswith("float8"):
+            return to_float64(self.data, self.dtype).astype(np.float32).reshape(self.shape)
+        return self.data.view(self.dtype).reshape(self.shape)
+
+
+def is_array_file(path: str | os.PathLike[str]) -> bool:
+    """By its name alone. A folder is a run, whatever it is called."""
+    return Path(path).suffix.lower() in SUFFIXES and not os.path.isdir(path)
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The arrays of a file by name, in the file's order. The format is told from the content."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file")
+        with open(path, "rb") as file:
+            size, start = os.fstat(file.fileno()).st_size, file.read(9)
+            file.seek(0)
+            if start.startswith(npy.MAGIC_PREFIX):
+                return {LONE_ARRAY: _read_npy(file, size)}
+            if start[8:] == b"{":
+                return _read_safetensors(file, size)
+            if start.startswith(b"PK"):
+                return _read_npz(file, size)
+            raise ValueError("it is not in any of these formats" if size else "it is empty")
+    except OSError as error:
+        problem = error.strerror or str(error)
+    except MemoryError:
+        problem = "it does not fit in memory"
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        problem = str(error)[:200] or "it is cut short"
+    raise ReprotrackError(
+        f"cannot read arrays from {path}: {problem}. Give a .npz, .npy or .safetensors file.", "bad-arrays"
+    )
+
+
+def _read_exactly(file: IO[bytes], size: int) -> np.ndarray:
+    """Grows with what is really there, so a forged size allocates nothing."""
+    data = bytearray()
+    while len(data) < size:
+        piece = file.read(min(_PIECE, size - len(data)))
+        if not piece:
+            raise ValueError("it is cut short")
+        data += piece
+    return np.frombuffer(data, np.uint8)
+
+
+def _byte_count(shape: object, itemsize: int, available: int) -> int:
+    if not isinstance(shape, list | tuple) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError("an array has an impossible shape")
+    if prod(shape) * itemsize > available or prod(filter(None, shape)) > MAX_BYTES:
+        raise ValueError(f"an array of shape {tuple(shape)} needs more bytes than the file has")
+    if available > MAX_BYTES:
+        raise ValueError(f"it has more than {MAX_BYTES >> 30} GiB")
+    return prod(shape) * itemsize
+
+
+def _read_npy(file: IO[bytes], size: int) -> Array:
+    major, _ = npy.read_magic(file)
+    # Version 3 differs from 2 only in how it encodes the names of a record's fields.
+    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            shape, fortran, dtype = read_header(file)
+    except (SyntaxError, TypeError, LookupError, OverflowError, tokenize.TokenError):
+        raise ValueError("an array's header cannot be read") from None
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which would have to be unpickled; save plain arrays")
+    if not dtype.itemsize or dtype.subdtype:
+        raise ValueError(f"an array has the impossible dtype {dtype}")
+    values = _read_exactly(file, _byte_count(shape, dtype.itemsize, size)).view(dtype)
+    if file.read(1):  # reading to the end is also what checks a zip member's CRC
+        raise ValueError("there is more data after an array; save one array a file, or use .npz")
+    values = values.reshape(shape, order="F" if fortran else "C")
+    if not dtype.isnative:
+        values = values.astype(dtype.newbyteorder("="))
+    name = values.dtype.name if values.dtype.name in DTYPES else str(values.dtype)
+    return Array(name, shape, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+
+
+def _read_npz(file: IO[bytes], size: int) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        unpacked = sum(member.file_size for member in members)
+        if len(members) > MAX_ARRAYS:
+            raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays")
+        if unpacked > min(MAX_BYTES, max(FREE_BYTES, MAX_RATIO * size)):
+            raise ValueError(
+                f"its {size:,} bytes claim to unpack to {unpacked:,}, past the limit; save it uncompressed"
+            )
+        for member in members:
+            name = member.filename.removesuffix(".npy")
+            if name == member.filename:
+                raise ValueError(
+                    f"it holds {name[:60]!r}, which is not an array (torch.save files are never unpickled)"
+                )
+            if name in arrays or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{name[:60]!r} is there twice, or is compressed in a way that numpy does not use")
+            with archive.open(member) as stream:
+                arrays[name] = _read_npy(stream, member.file_size)
+    return arrays
+
+
+def _read_safetensors(file: IO[bytes], size: int) -> dict[str, Array]:
+    # Read by hand: the library's loaders copy the whole file twice, and its numpy loader has no bfloat16.
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(MAX_HEADER, size - 8):
+        raise ValueError(f"its header claims {length:,} bytes")
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    if len(header) > MAX_ARRAYS:
+        raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays")
+    arrays, position = {}, 0
+    try:
+        for name, spec in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if spec["dtype"] not in _SAFETENSORS:
+                raise ValueError(f"{name[:60]!r} has the unsupported dtype {spec['dtype']}")
+            dtype = _SAFETENSORS[spec["dtype"]]
+            count = _byte_count(spec["shape"], DTYPES[dtype].itemsize, size)
+            if spec["data_offsets"] != [position, position + count]:
+                raise ValueError(f"the shape and the offsets of {name[:60]!r} do not agree")
+            arrays[name] = Array(dtype, tuple(spec["shape"]), _read_exactly(file, count))
+            position += count
+    except (TypeError, KeyError):
+        raise ValueError("its header is not that of a safetensors file") from None
+    if file.read(1):
+        raise ValueError("there is more data after its last array")
+    return {name: arrays[name] for name in header}

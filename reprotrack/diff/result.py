@@ -1,0 +1,178 @@
+"""What a comparison finds. Steps are always in the baseline's numbering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from reprotrack.numerics.difference import Difference, Tolerance
+from reprotrack.schema.facts import Category
+from reprotrack.schema.run import Note
+from reprotrack.schema.sites import Form
+from reprotrack.schema.trace_format import split_key
+
+Verdict = Literal["identical", "within_tolerance", "diverged", "inconclusive"]
+Side = Literal["baseline", "candidate"]
+
+EXIT_CODES: dict[str, int] = {"identical": 0, "within_tolerance": 0, "diverged": 1, "inconclusive": 3}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One side of a comparison: a run, or a file of arrays."""
+
+    name: str
+    id: str  # empty for a file of arrays
+    folder: str  # or the file
+    steps: int
+    incomplete: str | None = None  # why it cannot vouch for a whole run
+
+
+@dataclass(frozen=True)
+class Location:
+    trace: str
+    step: int
+    phase: str  # "array" in files of arrays
+    site: str  # module or parameter path
+    path: str = ""  # within a nested value
+    call: int = 0
+    no_grad: bool = False
+
+    @property
+    def rank(self) -> int:
+        return split_key(self.trace)[1]
+
+    @property
+    def label(self) -> str:
+        """The site with its path: `encoder[0].logits`, `fc.weight (backward)`."""
+        joined = not self.path or self.path[0] in "[."
+        return self.site + self.path if joined else f"{self.site} ({self.path})"
+
+
+@dataclass(frozen=True)
+class Measurement(Location):
+    """A site whose digests differ, and by how much where both tensors were kept."""
+
+    baseline_form: Form = Form("", ())  # noqa: RUF009  (a tuple)
+    candidate_form: Form = Form("", ())  # noqa: RUF009
+    difference: Difference | None = None  # None if not kept, or if the shapes differ
+    sampled: bool = False  # the figures come from a sample, so they are lower bounds
+
+    @property
+    def max_ulp(self) -> int | None:
+        """None where nothing with a distance was seen to differ, as in a sample that missed the difference."""
+        found = self.difference
+        return found.max_ulp if found and found.differing > found.nonfinite else None
+
+
+@dataclass(frozen=True)
+class Divergence(Measurement):
+    """The first differing site. None in a `*_equal` field means that the records do not say."""
+
+    order: int = 0  # its place among the digests of the baseline's step: a larger (step, order) is later
+    baseline_digest: int = 0
+    candidate_digest: int = 0
+    inputs_equal: bool | None = None  # the outermost module's
+    arguments_equal: bool | None = None  # this very module's
+    weights_equal: bool | None = None
+    detailed: bool = True  # both runs recorded inner modules in this step; if not, it may have begun in one of them
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A fact that differs. A value is None where that run has no such fact."""
+
+    id: str
+    category: Category
+    baseline: str | None
+    candidate: str | None
+    reason: str
+    score: float = 0.0  # orders suspects, and means nothing else
+    echo_of: str | None = None  # the suspect that probably set this one
+    keys: tuple[tuple[str, str | None, str | None], ...] = ()  # of a config file: (key, baseline, candidate)
+    lines: tuple[str, ...] = ()  # of a kept text file: a unified diff without its two header lines
+
+
+@dataclass(frozen=True)
+class GrowthPoint:
+    step: int
+    differs: bool
+    baseline_loss: float | None = None
+    candidate_loss: float | None = None
+    loss_ulp: int | None = None
+    sites: int | None = None  # judged sites on both sides; None where the step was not opened
+    differing_sites: int | None = None
+    max_ulp: int | None = None  # over the module outputs that were kept, so a lower bound
+
+
+class Cell(NamedTuple):
+    state: Literal["absent", "equal", "differs", "one-sided"]
+    max_ulp: int | None = None  # where it was measured; a lower bound
+
+
+@dataclass(frozen=True)
+class SiteMap:
+    """Sites by steps, in the trace that diverged first. Long runs and large models are thinned out."""
+
+    sites: tuple[tuple[str, str], ...] = ()  # (phase, name), in the order they are computed
+    steps: tuple[int, ...] = ()  # ascending, and dense around the first divergence
+    cells: tuple[tuple[Cell, ...], ...] = ()  # [site][step]
+    sites_left_out: int = 0
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Sites that one side alone has."""
+
+    side: Side
+    first: Location
+    sites: int  # digests, in the steps that were opened
+
+
+@dataclass(frozen=True)
+class ReplicaMismatch:
+    """The first tensor that should be equal on all ranks of one run and is not."""
+
+    at: Location
+    other_rank: int
+    side: Side | None = None
+
+
+@dataclass(frozen=True)
+class Unrestored:
+    state: Literal["generator", "optimizer", "scheduler", "data order", "buffers"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Resume:
+    step: int  # the baseline's step that the candidate began with
+    unrestored: tuple[Unrestored, ...] = ()
+    faithful: bool = False  # equal from there to the end of both runs
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Subject
+    candidate: Subject
+    verdict: Verdict
+    reason: str  # one line
+    first_divergence: Divergence | None = None
+    nearest_measured: Measurement | None = None  # offered where the first site has no figures
+    differing_sites: tuple[Measurement, ...] = ()  # the first few of the first divergent step
+    beyond_tolerance: Measurement | None = None  # the first site that fails the tolerance, or cannot be checked
+    steps_compared: int = 0
+    steps_differing: int = 0  # from the first divergence on
+    growth: tuple[GrowthPoint, ...] = ()  # at the map's steps, which include the loss's largest distance
+    site_map: SiteMap = SiteMap()
+    suspects: tuple[Suspect, ...] = ()  # most likely first; empty unless a digest differs
+    folded: tuple[Suspect, ...] = ()  # the other differing facts, each with why it should not matter
+    gaps: tuple[Gap, ...] = ()
+    replicas: tuple[ReplicaMismatch, ...] = ()
+    resume: Resume | None = None
+    tolerance: Tolerance | None = None
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
