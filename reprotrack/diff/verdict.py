@@ -57,8 +57,8 @@ def tolerance_problem(site: Measurement) -> str | None:
     if found and found.beyond:
         least = "at least " if site.sampled else ""
         return f"{least}{found.beyond:,} of the values at {place(site)} exceed the tolerance"
-    if a.dtype not in DTYPES or b.dtype not in DTYPES:
-        return f"the tolerance cannot be checked at {place(site)}: its values are not numbers"
+    if a.dtype not in DTYPES or b.dtype not in DTYPES or DTYPES[a.dtype].components != DTYPES[b.dtype].components:
+        return f"the tolerance cannot be checked at {place(site)}: {a.dtype} and {b.dtype} values have no distance"
     if not found or site.sampled or (not found.differing and a.dtype == b.dtype):
         how = "was not kept whole" if found else "was not kept"
         return (
