@@ -1,0 +1,25 @@
+"""`python cupy_compile.py FILE.cu ARCH` writes the cubin to stdout. It runs in a process of its own."""
+
+import sys
+from pathlib import Path
+
+
+def compile_source(path: Path, architecture: str) -> bytes:
+    from cupy.cuda import nvrtc
+
+    try:
+        nvrtc.getVersion()
+    except Exception:
+        # Some CuPy releases do not look for NVRTC among torch's wheels, but use it once torch has loaded it.
+        import torch  # noqa: F401
+
+    program = nvrtc.createProgram(path.read_text(), path.name, [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch=sm_{architecture}", "-std=c++17"])
+    except nvrtc.NVRTCError:
+        sys.exit(nvrtc.getProgramLog(program))
+    return nvrtc.getCUBIN(program)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(compile_source(Path(sys.argv[1]), sys.argv[2]))
