@@ -1,0 +1,176 @@
+"""Raises the kernel's part of the shield, then becomes the trial's command. Needs no privileges.
+
+    python -I -S enter.py SPEC.json COMMAND...
+
+"mounts" puts a copy-on-write overlay on every folder, in a mount namespace of its own; a folder that cannot take one
+is read-only there. "landlock" only refuses writes, behind the redirection that overlay.py does inside Python.
+
+This file runs as a script, before the command and outside its environment, so it imports nothing of reprotrack.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import signal
+import stat
+import struct
+import sys
+from typing import Any
+
+FAILED = 125  # the exit code when the shield could not be raised; the command has not started
+
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_MOUNT_SETATTR, _AT_CWD, _READ_ONLY = 442, -100, 1
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38
+_LANDLOCK_WRITES = 0x7FF2  # write, remove, make, move and truncate
+_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+_SOCKET_FOLDER = "/run"  # an overlay would cut the sockets in it off from their servers
+_MOST_OVERLAYS = 256  # in one folder
+
+
+def _call(function: str, *args: int | bytes | None) -> int:
+    arguments = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+    result = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _handle(path: str) -> str:
+    """A name for the folder as it is now, which stays valid under later mounts and needs no quoting."""
+    return f"/proc/self/fd/{os.open(path, os.O_PATH | os.O_DIRECTORY)}"
+
+
+def _own_namespace() -> None:
+    user, group = os.geteuid(), os.getegid()
+    try:
+        _call("unshare", _NEW_MOUNTS)
+    except PermissionError:
+        _call("unshare", _NEW_MOUNTS | _NEW_USER)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    _call("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
+
+
+def _mount_points() -> set[str]:
+    with open("/proc/self/mountinfo", "rb") as file:
+        points = [line.split()[4] for line in file]
+    return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point)) for point in points}
+
+
+def _overlay_roots(folder: str, points: set[str]) -> list[str]:
+    """The largest folders with no mount below them: only those can take an overlay without privileges."""
+    if folder in (*_KERNEL_FOLDERS, _SOCKET_FOLDER):
+        return []
+    if not any(_within(point, folder) for point in points - {folder}):
+        return [folder]
+    return [root for child in _subfolders(folder) for root in _overlay_roots(child, points)]
+
+
+def _subfolders(folder: str) -> list[str]:
+    try:
+        found = [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+    return found if len(found) <= _MOST_OVERLAYS else []
+
+
+def _overlay(folder: str, layer: str) -> bool:
+    try:
+        if os.statvfs(folder).f_flag & os.ST_RDONLY:
+            return False
+        for part in ("upper", "work"):
+            os.makedirs(f"{layer}/{part}")
+        os.chmod(f"{layer}/upper", stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
+        options = f"lowerdir={_handle(folder)},upperdir={layer}/upper,workdir={layer}/work,userxattr"
+        _call("mount", b"overlay", os.fsencode(folder), b"overlay", 0, options.encode())
+    except OSError:
+        return False
+    return True
+
+
+def _make_read_only(point: str) -> None:
+    settings = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
+    try:
+        _call("syscall", _MOUNT_SETATTR, _AT_CWD, os.fsencode(point), 0, settings, len(settings))
+    except OSError:
+        if os.path.ismount(point):  # otherwise it is covered by another mount, or out of this user's reach
+            raise
+
+
+def _raise_mounts(spec: dict[str, Any]) -> None:
+    cwd = os.getcwd()
+    _own_namespace()
+    points = _mount_points()
+    layers, shared = _handle(spec["layers"]), _handle(spec["shared"])
+    roots = [*_overlay_roots("/", points), *_subfolders("/dev/shm")]
+    covered = [root for number, root in enumerate(roots) if _overlay(root, f"{layers}/{number}")]
+    _call("mount", shared.encode(), os.fsencode(spec["shared"]), None, _BIND, None)
+    for point in points:
+        if not any(_within(point, folder) for folder in (*_KERNEL_FOLDERS, *covered)):
+            _make_read_only(point)
+    os.chdir(cwd)  # the old working folder lies under the overlay
+
+    def require_cover(path: str) -> None:
+        real = os.path.realpath(path)
+        if _within(real, spec["shared"]) or not any(_within(real, root) for root in covered):
+            raise OSError(f"no overlay covers {path}")
+
+    require_cover(cwd)
+    os.utime(cwd)  # fails where the namespace cannot express the owner of a folder on the way
+    for target, source, link in spec["files"]:
+        require_cover(os.path.dirname(target))
+        _place(target, source, link)
+
+
+def _place(target: str, source: str | None, link: bool) -> None:
+    if os.path.isdir(target) and not os.path.islink(target):
+        shutil.rmtree(target)
+    elif os.path.lexists(target):
+        os.unlink(target)
+    if source is not None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        (os.symlink if link else shutil.copy)(source, target)
+
+
+def _raise_landlock(spec: dict[str, Any]) -> None:
+    if _call("syscall", _CREATE_RULESET, None, 0, 1) < 3:
+        raise OSError("this kernel's Landlock cannot refuse truncation")
+    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("Q", _LANDLOCK_WRITES), 8, 0)
+    for folder in filter(os.path.isdir, (spec["layers"], *spec["open"])):
+        _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", _LANDLOCK_WRITES, os.open(folder, os.O_PATH)), 0)
+    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+
+
+def main(spec_path: str, *command: str) -> int:
+    with open(spec_path, encoding="utf-8") as file:
+        spec = json.load(file)
+    try:
+        {"mounts": _raise_mounts, "landlock": _raise_landlock}[spec["kind"]](spec)
+    except (OSError, AttributeError) as error:  # AttributeError: this system's C library has no such call
+        sys.stderr.write(f"the shield could not be raised: {error}\n")
+        return FAILED
+    if not command:
+        return 0
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.stderr.write(f"cannot run {command[0]}: {error.strerror}\n")
+        return 127
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
