@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
+from itertools import zip_longest
 
 from reprotrack.diff.result import Comparison, Divergence, Location, Measurement, ReplicaMismatch, Subject, Suspect
 from reprotrack.report.comparison_json import comparison_json
@@ -66,7 +66,7 @@ def size_text(site: Measurement) -> str:
 
 def change_text(baseline: str | None, candidate: str | None, width: int = _VALUE) -> str:
     """Long values are cut around the place where they begin to differ."""
-    same = len(commonprefix([baseline or "", candidate or ""]))
+    same = next((at for at, (a, b) in enumerate(zip_longest(baseline or "", candidate or "")) if a != b), 0)
     shown = []
     for value in (baseline, candidate):
         text = "(absent)" if value is None else value or '""'

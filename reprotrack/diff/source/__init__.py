@@ -1,0 +1,1 @@
+"""What the kept source says about a change. It is parsed, never run."""
