@@ -1,0 +1,107 @@
+"""The MLflow keys that docs/mlflow.md promises, and how any text is made to fit MLflow's rules."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+
+from xxhash import xxh3_64_hexdigest
+
+from reprotrack.errors import ReprotrackError
+from reprotrack.schema.sealed import encodable
+
+PREFIX = "reprotrack."
+
+# Tags: the record.
+ID = "reprotrack.id"
+NAME = "reprotrack.name"
+STARTED = "reprotrack.started"
+HOST = "reprotrack.host"
+FOLDER = "reprotrack.folder"
+LEVEL = "reprotrack.level"
+STATUS = "reprotrack.status"
+STEPS = "reprotrack.steps"
+HASH = "reprotrack.hash"
+INCOMPLETE = "reprotrack.incomplete"
+ENVIRONMENT_HASH = "reprotrack.environment_hash"
+ARTIFACTS = "reprotrack.artifacts"
+FACT = "reprotrack.fact."
+# Tags: the upload.
+UPLOADED = "reprotrack.uploaded"
+PROGRESS = "reprotrack.progress"
+CHARTED = "reprotrack.charted"
+# Tags: the judgement.
+VERDICT = "reprotrack.verdict"
+BASELINE = "reprotrack.baseline"
+BASELINE_ID = "reprotrack.baseline_id"
+FIRST_STEP = "reprotrack.first_step"
+FIRST_SITE = "reprotrack.first_site"
+SUSPECT = "reprotrack.suspect"
+OUTCOME = "reprotrack.outcome"
+CAUSE = "reprotrack.cause"
+CHECK = "reprotrack.check"
+DESCRIPTION = "mlflow.note.content"
+
+# Params. The Compare view sorts by key, and "_" comes before the lower-case letters.
+HASH_PARAM = "_hash"
+ENVIRONMENT_HASH_PARAM = "_hash_of_environment"
+VERDICT_PARAM = "_verdict."
+
+# Metrics.
+LOSS = "loss"
+STEP_HASH = "reprotrack.step_hash"
+ULP = "reprotrack.ulp"
+LOSS_ULP = "reprotrack.loss_ulp"
+MAX_ULP_SO_FAR = "reprotrack.max_ulp_so_far"
+DIFFERING_STEPS = "reprotrack.differing_steps"
+
+# Artifacts.
+RECORD = "record"
+REPORT = "report.html"
+
+KEY_LENGTH = 250
+PARAM_LENGTH = 6000
+TAG_LENGTH = 5000  # MLflow takes 8,000; servers before 2.14 and Databricks take 5,000
+
+_REFUSED = re.compile(r"[^\w.\- /]")  # a colon is refused on Windows
+
+
+def safe_key(key: str) -> str:
+    """The key itself if MLflow takes it. Otherwise a likeness that ends in its hash, so two keys never merge."""
+    is_plain_path = posixpath.normpath(key) == key and key != "." and not key.startswith(("..", "/"))
+    if is_plain_path and len(key) <= KEY_LENGTH and not _REFUSED.search(key) and key == key.strip():
+        return key
+    likeness = _REFUSED.sub("_", key).replace("/", "_").lstrip(". ")
+    return f"{likeness[: KEY_LENGTH - 13]}-{_digest(key)[:12]}"
+
+
+def safe_value(value: str, limit: int = TAG_LENGTH) -> str:
+    """At most `limit` bytes. A cut value ends in the hash of the whole, so values that differ late still differ."""
+    text = encodable(value).replace("\0", "\\x00")  # PostgreSQL cannot store NUL
+    data = text.encode()
+    if len(data) <= limit:
+        return text
+    tail = f"... (cut; {len(value):,} characters, hash {_digest(value)})"
+    return data[: limit - len(tail)].decode(errors="ignore") + tail
+
+
+def equals(attribute: str, value: str) -> str:
+    """A filter clause, such as `tags.x = 'v'`, that finds at least the runs with this value.
+
+    Filters have no escape, so a value with both kinds of quote is matched loosely: check the results.
+    """
+    if "\\" in value or ("'" in value and '"' in value) or not value.isprintable():
+        pattern = re.sub(r"[^\w .\-]", "_", value)
+        return f"{attribute} LIKE '{pattern}'"
+    return f'{attribute} = "{value}"' if "'" in value else f"{attribute} = '{value}'"
+
+
+def tag(key: str) -> str:
+    """How a filter names a tag."""
+    if "`" in key:
+        raise ReprotrackError(f"MLflow cannot filter by the tag {key!r}. Remove the backtick.", "bad-filter")
+    return f"tags.`{key}`"
+
+
+def _digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
