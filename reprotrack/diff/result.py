@@ -176,3 +176,14 @@ class Comparison:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """One of many candidates whose record could not be opened. The others are judged all the same."""
+
+    baseline: Subject
+    candidate: Subject
+    reason: str
+    verdict = "unreadable"
+    exit_code = 2

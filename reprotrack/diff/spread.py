@@ -28,8 +28,10 @@ def _chosen_steps(pair: TracePair, growth: Growth, first: Divergence | None) -> 
         return list(range(start, end))
     near = [first.step + shift for shift in _NEAR[: count // 2] if start <= first.step + shift < end] if first else []
     peak = start + int(growth.loss_ulps(start, end)[0].argmax())
-    spaced = np.linspace(start, end - 1, max(2, count - len(near) - 1)).astype(int).tolist()
-    return sorted({*near, peak, *spaced, first.step if first else start})
+    unequal = pair.unequal_steps()  # so that a brief second divergence does not fall between the columns
+    flagged = unequal[np.linspace(0, len(unequal) - 1, min(len(unequal), count // 6)).astype(int)].tolist()
+    spaced = np.linspace(start, end - 1, max(2, count - len(near) - len(flagged) - 2)).astype(int).tolist()
+    return sorted({*near, peak, *flagged, *spaced, first.step if first else start})
 
 
 class _Rows:
@@ -77,6 +79,8 @@ def spread(pair: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[Gr
 
     names = list(rows.names)
     shown = set(np.linspace(0, len(names) - 1, min(len(names), _SITES)).astype(int).tolist())
+    for ordered in (list(enumerate(names)), list(enumerate(names))[::-1]):
+        shown |= set({phase: row for row, (phase, _) in ordered}.values())  # each phase's first and last
     if first:
         origin = rows.names[first.phase, first.site]
         shown |= set(range(max(0, origin - 2), min(len(names), origin + 8)))

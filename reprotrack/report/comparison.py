@@ -159,12 +159,12 @@ def _next(c: Comparison, refs: tuple[str, str] | None) -> list[str]:
         return [f"save and restore with the checkpoint: {states}"]
     if c.resume and c.resume.faithful and c.verdict == "inconclusive":
         return [f"reprotrack compare {both} --resumed   (accepts the missing first steps)"]
-    if c.verdict == "diverged" and not c.resume:
+    if c.verdict == "diverged" and c.baseline.id and not c.resume:
         return [f"reprotrack explain {both}"]
     return []
 
 
-def _run_lines(c: Comparison, everything: bool, refs: tuple[str, str] | None) -> Iterator[str]:
+def _run_lines(c: Comparison, everything: bool) -> Iterator[str]:
     yield from labelled("Resumed", _resume_lines(c))
     if first := c.first_divergence:
         yield from labelled("First at", [place_text(first) + _state_text(first)])
@@ -177,8 +177,6 @@ def _run_lines(c: Comparison, everything: bool, refs: tuple[str, str] | None) ->
         yield from labelled("Coverage", gaps)
     yield from labelled("Replicas", (f"in the {found.side}, {replica_text(found)}" for found in c.replicas))
     yield from _difference_lines(c, everything)
-    yield from labelled("Note", (note.text for note in c.notes))
-    yield from labelled("Next", _next(c, refs))
 
 
 def _array_lines(c: Comparison, everything: bool) -> Iterator[str]:
@@ -189,19 +187,21 @@ def _array_lines(c: Comparison, everything: bool) -> Iterator[str]:
     yield from labelled("Arrays", lines)
     if c.verdict == "diverged":
         yield from labelled("Coverage", (f"only the {gap.side} has {gap.first.site}" for gap in c.gaps))
-    yield from labelled("Note", (note.text for note in c.notes))
 
 
 def verdict_text(verdict: str) -> str:
     return verdict.upper().replace("_", " ")
 
 
-def comparison_text(comparison: Comparison, *, everything: bool = False, refs: tuple[str, str] | None = None) -> str:
+def comparison_text(
+    comparison: Comparison, *, everything: bool = False, refs: tuple[str, str] | None = None, links: Iterable[str] = ()
+) -> str:
     """`refs` are the runs as the user named them, for the next command."""
     c = comparison
     lines = [one_line(f"{verdict_text(c.verdict)}  {c.baseline.name} → {c.candidate.name}")]
     if c.verdict != "diverged" or c.beyond_tolerance:
         steps = f" ({count(c.steps_compared, 'step')} compared)" if c.steps_compared else ""
         lines += labelled("Because", [c.reason + steps * (c.verdict != "diverged")])
-    lines += _run_lines(c, everything, refs) if c.baseline.id else _array_lines(c, everything)
+    lines += _run_lines(c, everything) if c.baseline.id else _array_lines(c, everything)
+    lines += [*labelled("Note", (note.text for note in c.notes)), *links, *labelled("Next", _next(c, refs))]
     return "\n".join(lines)

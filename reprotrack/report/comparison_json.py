@@ -25,8 +25,8 @@ def comparison_json(comparison: Comparison) -> Json:
         "format": JSON_FORMAT,
         "verdict": c.verdict,
         "reason": c.reason,
-        "baseline": _subject(c.baseline),
-        "candidate": _subject(c.candidate),
+        "baseline": subject_json(c.baseline),
+        "candidate": subject_json(c.candidate),
         "first_divergence": c.first_divergence and divergence_json(c.first_divergence),
         "nearest_measured": c.nearest_measured and measurement_json(c.nearest_measured),
         "differing_sites": [measurement_json(site) for site in c.differing_sites],
@@ -50,7 +50,7 @@ def comparison_json(comparison: Comparison) -> Json:
     return jsonable(body)
 
 
-def _subject(subject: Subject) -> Json:
+def subject_json(subject: Subject) -> Json:
     return {
         "name": subject.name,
         "id": subject.id or None,

@@ -26,7 +26,7 @@ _VALUE = re.compile(
     r"|get_num_threads|is_available|no_grad|inference_mode|ArgumentParser|parse_args|parse_known_args)"
 )
 # Iterating over a data loader draws from a generator, although no call shows it.
-_LOADER = re.compile(r"loader|batches|sampler|iterator|stream|(^|_)dl($|_)", re.IGNORECASE)
+_LOADER = re.compile(r"loader|batches|sampler|iterator|(^|_)dl($|_)", re.IGNORECASE)
 
 
 def dotted(node: ast.AST) -> str:

@@ -43,6 +43,7 @@ class Program:
         cutter = Cutter(Symbols(trees))
         for path, tree in trees.items():
             cutter.block(tree.body, Place(path))
+        self.paths = frozenset(trees)
         self.units = cutter.units
         self._needed = set(named)
         self.live: set[Unit] = set()
