@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from reprotrack.diff import _raw
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.context import differing_generators, differing_options, differing_rate
 from reprotrack.diff.result import Divergence, Unrestored
@@ -36,7 +35,7 @@ def restart_step(baseline: Record, candidate: Record) -> int | None:
     if probe is None:
         return None
     matches = []
-    for step in islice(_raw.steps_holding(a.trace, loaded[probe]), _TRIES):
+    for step in islice(a.trace.steps_holding(loaded[probe]), _TRIES):
         state = _state_after(a, step, "parameter")
         if probe in state and all(state.get(name, digest) == digest for name, digest in loaded.items()):
             matches.append(step + 1)

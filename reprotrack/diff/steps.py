@@ -7,7 +7,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from reprotrack.diff import _raw
 from reprotrack.schema.sites import CONTEXT_PHASES, JUDGED_PHASES, Form, Site
 from reprotrack.schema.trace import Entry, Trace
 
@@ -47,13 +46,13 @@ class Outline:
 
     def at(self, index: int) -> tuple[Site, Form]:
         block = int(self._starts.searchsorted(index, side="right")) - 1
-        return _raw.layout(self._trace, self._layouts[block])[index - self._starts[block]]
+        return self._trace.layout(self._layouts[block])[index - self._starts[block]]
 
 
 class Step:
     def __init__(self, trace: Trace, number: int, outline: Outline) -> None:
         self.trace, self.number, self.outline = trace, number, outline
-        self.digests, self._position = _raw.digests(self.trace, number)
+        self.digests, self._position = self.trace.digests(number)
 
     def entry(self, index: int) -> Entry:
         site, form = self.outline.at(index)
@@ -80,7 +79,7 @@ class StepReader:
         return len(self.trace.steps)
 
     def __getitem__(self, number: int) -> Step:
-        return Step(self.trace, number, self._outline(_raw.layouts(self.trace, number)))
+        return Step(self.trace, number, self._outline(self.trace.layouts(number)))
 
     def _read_outline(self, layouts: tuple[int, ...]) -> Outline:
         return Outline(self.trace, layouts, [self._part(layout) for layout in layouts])
@@ -90,7 +89,7 @@ class StepReader:
         return np.array(
             [
                 (known.setdefault(site[:4], len(known)), _PHASES[site.phase], *site[3:])
-                for site, _ in _raw.layout(self.trace, layout)
+                for site, _ in self.trace.layout(layout)
             ],
             _SLOT,
         )
