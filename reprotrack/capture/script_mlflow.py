@@ -102,6 +102,7 @@ class _Watcher:
     def _note(self, event: str, run_id: str, client: Any) -> None:
         if (event, run_id) in self._seen or len(self._seen) > _MOST_EVENTS:
             return
+        self._seen -= {("started", run_id), ("ended", run_id)} if event in ("started", "ended") else set()
         self._seen.add((event, run_id))
         uri = _absolute_uri(client)
         self._uris.add(uri)

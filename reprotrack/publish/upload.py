@@ -30,7 +30,7 @@ sys.path[:] = first + sys.path[1:] + last
 from reprotrack.publish.uploader import main
 main(*sys.argv[1:])
 """
-_OWN_VARIABLES = ("REPROTRACK_HOME", "REPROTRACK_UPLOAD_WAIT", "REPROTRACK_UPLOAD_DATA")
+_OWN_VARIABLES = ("REPROTRACK_HOME", "REPROTRACK_UPLOAD_WAIT")
 
 
 def push_command(folder: Path) -> str:

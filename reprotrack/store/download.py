@@ -7,7 +7,6 @@ import os
 import posixpath
 import re
 import shutil
-import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ from reprotrack.schema.run import home, read_run
 from reprotrack.schema.trace_format import TENSORS
 from reprotrack.store import keys
 from reprotrack.store.location import Folder
-from reprotrack.store.receipt import Receipt, write_receipt
+from reprotrack.store.receipt import receipt_for, write_receipt
 from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import Store
 
@@ -82,7 +81,7 @@ def download(store: Store, run: RunSummary, cwd: Folder = None) -> Record:
     try:
         _fetch(store, run, scratch / "download", where).rename(scratch / name)
         _verify(scratch / name, run, where)
-        write_receipt(scratch / name, Receipt(store.uri, socket.gethostname(), run.run_id, run.experiment_id or ""))
+        write_receipt(scratch / name, receipt_for(store.uri, run))
         with suppress(OSError):  # another process was faster, with the same files
             os.rename(scratch / name, target)
     finally:

@@ -39,6 +39,7 @@ FIRST_SITE = "reprotrack.first_site"
 SUSPECT = "reprotrack.suspect"
 OUTCOME = "reprotrack.outcome"
 CAUSE = "reprotrack.cause"
+SUMMARY = "reprotrack.summary"
 CHECK = "reprotrack.check"
 DESCRIPTION = "mlflow.note.content"
 

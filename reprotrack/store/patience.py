@@ -19,9 +19,13 @@ T = TypeVar("T")
 SERVER_SECONDS = 4.0
 LOCAL_SECONDS = 60.0  # a local store is slow only while other runs write to it
 
-REQUEST_SECONDS = 0.1
+REQUEST_SECONDS = 0.15
 METRICS_PER_SECOND = 1000
 BYTES_PER_SECOND = 5 << 20
+
+# A command asks several times, and should wait for a hanging store only once.
+_SHUNNED_SECONDS = 20.0
+_shunned: dict[str, float] = {}
 
 
 class Patience:
@@ -62,6 +66,8 @@ class Patience:
 
 def within_patience(work: Callable[[Patience], T], uri: str) -> T:
     """Runs `work`, but walks away from it when the store is slow. For what a command can do without."""
+    if time.monotonic() < _shunned.get(uri, 0):
+        raise too_slow(uri)
     patience = Patience()
     result: Future[T] = Future()
 
@@ -75,6 +81,7 @@ def within_patience(work: Callable[[Patience], T], uri: str) -> T:
     while not wait([result], 0.05).done:
         if patience.spent:
             patience.abandoned = True
+            _shunned[uri] = time.monotonic() + _SHUNNED_SECONDS
             raise too_slow(uri)
     return result.result()
 

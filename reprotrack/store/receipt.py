@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 import socket
 from contextlib import suppress
@@ -11,7 +12,8 @@ from pathlib import Path
 
 from reprotrack.errors import ReprotrackError
 from reprotrack.schema.sealed import read_limited, write_atomically
-from reprotrack.store import location
+from reprotrack.store import keys, location
+from reprotrack.store.summary import RunSummary
 
 RECEIPT_FILE = "mlflow.json"
 
@@ -22,8 +24,16 @@ class Receipt:
     host: str  # where this was written
     run_id: str = ""  # empty until the run was created
     experiment_id: str = ""
+    uploaded: str = ""  # set once the whole record is there
     report: str = ""  # the artifact that holds the report, once there is one
     judged: str = ""  # sums up the last comparison stored, so that repeating it costs nothing
+
+
+def receipt_for(uri: str, run: RunSummary) -> Receipt:
+    """For a run that was read from the store `uri`."""
+    report = posixpath.join(run.tags.get(keys.ARTIFACTS, ""), keys.REPORT) if run.verdict else ""
+    uploaded = run.tags.get(keys.UPLOADED, "")
+    return Receipt(uri, socket.gethostname(), run.run_id or "", run.experiment_id or "", uploaded, report)
 
 
 def write_receipt(folder: Path, receipt: Receipt) -> None:

@@ -35,6 +35,7 @@ def resolve(
     *,
     tell: Tell | None = None,
     cwd: Folder = None,
+    uri: str | None = None,
     before: RunInfo | None = None,
     ask_store: bool = True,
     patience: Patience | None = None,
@@ -57,10 +58,11 @@ def resolve(
     tell = tell or (lambda line: None)
     local = [run for run in local_runs(cwd) if before is None or run.id != before.id]
     matches = _matches(text, local, before)
-    uri = location.tracking_uri(cwd)
+    is_shared = bool(location.chosen_uri()) or uri not in (None, location.tracking_uri(cwd))
+    uri = uri or location.tracking_uri(cwd)
     # Whatever reached the embedded store from here is known here, so only a chosen store can hold a newer match.
     is_settled = bool(matches) and matches[-1].folder is not None
-    is_settled = is_settled and (not location.chosen_uri() or text in (matches[-1].id, matches[-1].run_id))
+    is_settled = is_settled and (not is_shared or text in (matches[-1].id, matches[-1].run_id))
     names = [run.name for run in local]
     if ask_store and not is_settled and exists(uri):
 
@@ -85,10 +87,12 @@ def resolve(
     matches = [run for run in matches if run.folder or run.run_id]
     if not matches:
         raise _unknown(text, path, names, uri if ask_store and exists(uri) else None, cwd)
-    return open_run(_choose(text, matches, tell), cwd=cwd, patience=patience)
+    return open_run(_choose(text, matches, tell), cwd=cwd, uri=uri, patience=patience)
 
 
-def open_run(run: RunSummary, *, cwd: Folder = None, patience: Patience | None = None) -> Record:
+def open_run(
+    run: RunSummary, *, cwd: Folder = None, uri: str | None = None, patience: Patience | None = None
+) -> Record:
     """Opens the run's folder where it is on this machine, and downloads it otherwise."""
     if run.folder is not None:
         return open_record(run.folder)
@@ -97,7 +101,7 @@ def open_run(run: RunSummary, *, cwd: Folder = None, patience: Patience | None =
         original = Path(run.tags.get(keys.FOLDER, ""))
         if original.is_absolute() and read_run(original).id == run.id:
             return open_record(original)
-    with connect(cwd=cwd, patience=patience) as store:
+    with connect(uri, cwd=cwd, patience=patience) as store:
         return download(store, run, cwd)
 
 

@@ -118,6 +118,13 @@ class Store:
         pages = self._pages(lambda token: self.client.search_experiments(max_results=PAGE, page_token=token))
         return {found.experiment_id: found.name for found in pages}
 
+    def landing_experiment(self) -> str:
+        """The chosen experiment, or else the one with the newest run."""
+        found = self.find_experiment()
+        if found is None:
+            found = next((run.info.experiment_id for run in self.runs(limit=1)), "0")
+        return found
+
     def run(self, run_id: str) -> Run | None:
         return self._or_none(self.client.get_run, run_id)
 
@@ -172,6 +179,9 @@ class Store:
                 batch = items[at : at + size]
                 with self.request(metrics=len(batch)):
                     self.client.log_batch(run_id, **{kind: batch}, synchronous=True)
+
+    def delete_run(self, run_id: str) -> None:
+        self._or_none(self.client.delete_run, run_id)
 
     def delete_tag(self, run_id: str, key: str) -> None:
         self._or_none(self.client.delete_tag, run_id, key)
@@ -234,6 +244,16 @@ def connect(
             if not _comes_from_store(error):
                 raise
             raise plain_error(error, uri) from None
+
+
+def warm_up(uri: str, patience: Patience) -> None:
+    """Does the slow part of connecting ahead of time, without touching the store."""
+    with _settings():
+        with patience.waiting(uri, REQUEST_SECONDS):
+            _knock(uri)
+        with _quiet_mlflow():
+            if location.sqlite_path(uri):
+                import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
 
 def plain_error(error: Exception, uri: str) -> StoreError:

@@ -1,0 +1,125 @@
+"""Stores the answers of `compare`, `explain` and the machine checks in MLflow."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from reprotrack.diff.result import Comparison
+from reprotrack.errors import ReprotrackError
+from reprotrack.facts.table import environment_hash
+from reprotrack.publish.curves import Curves
+from reprotrack.publish.judgement import fingerprint, store_comparison
+from reprotrack.publish.mirror import fact_params
+from reprotrack.publish.target import Target, reopen
+from reprotrack.report.plain import strict_json
+from reprotrack.schema.facts import Fact
+from reprotrack.schema.record import Record, open_record
+from reprotrack.schema.run import read_run
+from reprotrack.store import keys
+from reprotrack.store.links import links_for
+from reprotrack.store.patience import Patience, within_patience
+from reprotrack.store.receipt import read_receipt, usable_uri
+from reprotrack.store.tracking import connect, exists
+
+
+def log_comparison(comparison: Comparison) -> list[str]:
+    """Stores the verdict, description, report and ULP curves on the candidate's run. Returns warnings; never raises.
+
+    Costs nothing for a run that was never uploaded, or that has this very comparison already.
+    """
+    folder = Path(comparison.candidate.folder)
+    receipt = read_receipt(folder) if comparison.candidate.id not in ("", comparison.baseline.id) else None
+    if receipt is None or receipt.judged == fingerprint(comparison):
+        return []
+
+    def store(target: Target) -> None:
+        store_comparison(target, comparison)
+        _chart(target, comparison)
+
+    return _on_run(folder, "verdict", store)
+
+
+def log_explanation(
+    record: Record,
+    outcome: str,
+    causes: Sequence[str],
+    json: Mapping[str, Any],
+    text: str,
+    html: str | None = None,
+    *,
+    comparison: Comparison | None = None,
+) -> list[str]:
+    """Stores an explanation on the run of `record`, the candidate. Returns warnings; never raises.
+
+    `causes` are fact ids. With `comparison`, the verdict and description are stored too, and `html` can be left out.
+    """
+
+    def store(target: Target) -> None:
+        if comparison:
+            store_comparison(target, comparison, dict(json), html)
+            _chart(target, comparison)
+        elif html:
+            target.store.log_text(target.run_id, html, target.artifact(keys.REPORT))
+            target.note(report=target.artifact(keys.REPORT))
+        target.store.log_text(target.run_id, strict_json(dict(json)), target.artifact("explanation.json"))
+        target.store.log_text(target.run_id, text, target.artifact("explanation.txt"))
+        target.set_tags({keys.CAUSE: ", ".join(causes) or None, keys.OUTCOME: outcome})
+
+    return _on_run(record.folder, "explanation", store)
+
+
+def log_check(
+    name: str,
+    passed: bool | None,
+    json: Mapping[str, Any],
+    text: str,
+    facts: Iterable[Fact] = (),
+    *,
+    tags: Mapping[str, str] | None = None,
+) -> str:
+    """Makes a run for `doctor`, `soak` or `ops` and returns its link. `passed=None` is inconclusive.
+
+    Raises ReprotrackError if the store fails.
+    """
+    facts = list(facts)
+    verdict = "inconclusive" if passed is None else "passed" if passed else "failed"
+    labels = {**(tags or {}), keys.CHECK: name, keys.VERDICT: verdict, keys.ENVIRONMENT_HASH: environment_hash(facts)}
+    quoted = "".join(f"    {line}\n" for line in text.splitlines()[:30])  # indented, so Markdown leaves it as text
+    rows = [{"id": fact.id, "category": fact.category, "value": fact.value, "unknown": fact.unknown} for fact in facts]
+    with connect() as store:
+        run = store.create_run(store.experiment(), name, time.time(), {**labels, keys.DESCRIPTION: quoted}).info
+        store.end_run(run.run_id, "FAILED" if passed is False else "FINISHED")
+        store.log(run.run_id, params={keys.ENVIRONMENT_HASH_PARAM: environment_hash(facts), **fact_params(facts)})
+        store.log_text(run.run_id, strict_json(dict(json)), "result.json")
+        store.log_text(run.run_id, text, "result.txt")
+        store.log_text(run.run_id, strict_json({"facts": rows}), "facts.json")
+        return links_for(store.uri).run(run.experiment_id, run.run_id)
+
+
+def _chart(target: Target, comparison: Comparison) -> None:
+    """For a run that was recorded without a baseline."""
+    if keys.CHARTED not in target.tags and not comparison.resume:
+        first = comparison.first_divergence
+        record, baseline = open_record(target.folder), open_record(comparison.baseline.folder)
+        Curves(target).log(record, baseline, final=True, also=first.trace if first else None)
+
+
+def _on_run(folder: Path, what: str, action: Callable[[Target], None]) -> list[str]:
+    receipt = read_receipt(folder)
+    uri = usable_uri(receipt.uri, receipt.host) if receipt and receipt.run_id and receipt.uploaded else None
+    if uri is None or not exists(uri):
+        return []
+
+    def work(patience: Patience) -> None:
+        with connect(uri, patience=patience) as store:
+            if target := reopen(store, folder, read_run(folder)):
+                action(target)
+
+    try:
+        within_patience(work, uri)
+    except (ReprotrackError, OSError) as error:
+        return [f"warning: the {what} was not stored in MLflow: {getattr(error, 'message', error)} [not-stored]"]
+    return []
