@@ -6,18 +6,36 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from reprotrack.api import compare, explain, load, record, step, watch
+    from reprotrack.api.reading import Comparison, Explanation, Run, compare, explain, load
+    from reprotrack.api.recording import Recording, record, step, watch
     from reprotrack.errors import ReprotrackError
 
-__all__ = ["ReprotrackError", "compare", "explain", "load", "record", "step", "watch"]
+__all__ = [
+    "Comparison",
+    "Explanation",
+    "Recording",
+    "ReprotrackError",
+    "Run",
+    "compare",
+    "explain",
+    "load",
+    "record",
+    "step",
+    "watch",
+]
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name == "ReprotrackError":
+        from reprotrack import errors as home
+    elif name in ("Recording", "record", "step", "watch"):
+        from reprotrack.api import recording as home  # type: ignore[no-redef]
+    elif name in __all__:
+        from reprotrack.api import reading as home  # type: ignore[no-redef]
+    else:
         raise AttributeError(f"module 'reprotrack' has no attribute {name!r}")
-    from reprotrack import api, errors
-
-    return getattr(errors if name == "ReprotrackError" else api, name)
+    globals()[name] = value = getattr(home, name)
+    return value
 
 
 def __dir__() -> list[str]:

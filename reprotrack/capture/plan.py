@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
-from reprotrack.schema.run import DEFAULT_KEEP_BYTES
+from reprotrack.errors import ReprotrackError
+from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+_NAME_LENGTH = 250
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as "256MB" or "1.5 GiB". Units are powers of 1,024."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?) ?([kmg]?)(?:i?b)?", str(size).strip().lower())
+    if not match:
+        raise ReprotrackError(f'"{size}" is not a size. Write it like 0, 500KB, 64MB or 2GB.', "bad-option")
+    return int(float(match[1]) * _UNITS[match[2]])
 
 
 @dataclass(frozen=True)
@@ -25,3 +38,11 @@ class Plan:
     # A module whose `install(observer, argument)` runs in each Python process before any of the user's code.
     extension: str | None = None
     extension_argument: str = ""
+
+    def __post_init__(self) -> None:
+        if self.level not in LEVELS:
+            raise ReprotrackError(f'"{self.level}" is not a level. Choose from {", ".join(LEVELS)}.', "bad-option")
+        if self.name is not None and not (0 < len(self.name.strip()) <= _NAME_LENGTH and self.name.isprintable()):
+            raise ReprotrackError(
+                f"{self.name[:60]!r} cannot name a run. Use 1 to {_NAME_LENGTH} printable characters.", "bad-option"
+            )

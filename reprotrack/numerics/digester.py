@@ -38,17 +38,18 @@ def memory(address: int, size: int) -> memoryview:
 class Digester:
     """For one thread at a time, but `settle` may run in another."""
 
-    def __init__(self, torch: Any, whole_limit: int = 0, tell: Callable[[Note], None] = lambda note: None) -> None:
+    def __init__(self, whole_limit: int = 0, tell: Callable[[Note], None] = lambda note: None) -> None:
         self.room = 0  # bytes that may still be kept
+        self.seen: set[tuple[str, str]] = set()  # (device type, dtype)
         self.whole_limit = whole_limit
-        self._torch = torch
-        self._plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.gpus: list[int] = []  # those that tensors were on
         self._tell = tell
         self._launchers: dict[int, Launcher | None] = {}
 
-    @property
-    def gpus(self) -> list[int]:
-        return list(self._launchers)
+    def use_torch(self, torch: Any) -> None:
+        """Needed before `digest`, but not for buffers: a script may never load torch."""
+        self._torch = torch
+        self._plain_types = (torch.Tensor, torch.nn.Parameter)
 
     def digest(self, pairs: Iterable[tuple[Tap, Any]], keep: bool, out: list[Entry]) -> None:
         """Appends an entry for each tensor, passing over None. GPU tensors share launches, and nothing waits."""
@@ -97,9 +98,10 @@ class Digester:
 
     def digest_buffer(self, tap: Tap, form: Form, data: memoryview, keep: bool, out: list[Entry]) -> None:
         recipe = tap.recipe(form, len(data) // max(1, form.numel), self.whole_limit)
+        self.seen.add(("cpu", form.dtype))
         out.append(host_entry(recipe, data, self._take_room(recipe, keep)))
 
-    def settle(self, entries: list[Entry], *, finished: bool = False) -> int:
+    def settle(self, entries: list[Entry]) -> int:
         """Swaps tickets for digests as far as the GPU has got, and returns how many leading entries are final."""
         if not any(self._launchers.values()):
             return len(entries)
@@ -107,7 +109,7 @@ class Digester:
 
         for position, (recipe, ticket, _) in enumerate(entries):
             if type(ticket) is tuple:
-                result = collect(recipe, ticket, finished=finished)
+                result = collect(recipe, ticket)
                 if result is None:
                     return position
                 entries[position] = recipe, *result
@@ -126,7 +128,7 @@ class Digester:
     def _digest_any(self, tap: Tap, tensor: Tensor, keep: bool, out: list[Entry]) -> None:
         torch = self._torch
         # The user's function and dispatch modes must not see, count or rewrite our operations.
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
             try:
                 for path, part in plain_parts(torch, tensor):
                     out.append(self._plain_entry(tap.part(path) if path else tap, part, keep))
@@ -136,6 +138,7 @@ class Digester:
     def _plain_entry(self, tap: Tap, tensor: Tensor, keep: bool) -> Entry:
         form = Form(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         recipe = tap.recipe(form, tensor.element_size(), self.whole_limit)
+        self.seen.add((tensor.device.type, form.dtype))
         if not recipe.size:
             return host_entry(recipe, memoryview(b""), False)
         # A lazily conjugated or negated view does not hold its values. Only complex tensors, and single elements cut
@@ -158,6 +161,7 @@ class Digester:
             from reprotrack.numerics.cuda.cubins import NoKernels
             from reprotrack.numerics.cuda.digests import Launcher
 
+            self.gpus.append(index)
             try:
                 self._launchers[index] = Launcher(self._torch, index)
             except NoKernels as reason:

@@ -33,11 +33,11 @@ def plain_parts(torch: Any, tensor: Any, path: str = "") -> Iterator[tuple[str, 
     kind = type(tensor).__name__
     if kind in ("FakeTensor", "FunctionalTensor") or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return  # placeholders: there are no values to miss
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise Unreadable("tensors inside torch.func transforms")
     if kind == "AsyncCollectiveTensor" and not tensor.completed:
         raise Unreadable("results of collectives that were not waited for yet")
-    if hasattr(tensor, "__tensor_flatten__"):
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield from plain_parts(torch, torch._C._functorch.get_unwrapped(tensor), path)
+    elif hasattr(tensor, "__tensor_flatten__"):
         inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
         tensors = {name: part for name, part in inner.items() if isinstance(part, torch.Tensor)}
         for name, part in tensors.items():

@@ -36,12 +36,14 @@ class Digests:
         """One number a tensor. A tensor of several parts, such as a sparse one, gets a hash of their digests."""
         if not self.ready():
             self._digester.synchronize()
-            if self._digester.settle(self._entries, finished=True) < len(self._entries):
+            if not self.ready():
                 raise RuntimeError("the GPU finished without writing a digest")
         parts: list[list[int]] = [[] for _ in range(self._count)]
         for recipe, digest, _ in self._entries:
             parts[int(recipe.site.name)].append(digest)
-        return [some[0] if len(some) == 1 else xxh3_64_intdigest(struct.pack(f"<{len(some)}Q", *some)) for some in parts]
+        return [
+            some[0] if len(some) == 1 else xxh3_64_intdigest(struct.pack(f"<{len(some)}Q", *some)) for some in parts
+        ]
 
 
 class DigestQueue:
@@ -49,7 +51,8 @@ class DigestQueue:
 
     def __init__(self) -> None:
         self.notes: set[Note] = set()
-        self._digester = Digester(sys.modules["torch"], tell=self.notes.add)
+        self._digester = Digester(tell=self.notes.add)
+        self._digester.use_torch(sys.modules["torch"])
         self._taps: list[Tap] = []
 
     def submit(self, tensors: Sequence[Tensor]) -> Digests:

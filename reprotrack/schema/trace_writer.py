@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import struct
 import zlib
 from array import array
@@ -88,10 +89,13 @@ class TraceWriter:
         loss: float | None = None,
     ) -> None:
         """Adds a step, or a part of one. `kept` holds each tensor's bytes, those of its sample, or None."""
-        while len(slots) > limits.BLOCK_SITES:
-            cut = limits.BLOCK_SITES
+        contents: list[bytes] = list(filter(None, kept))
+        sizes = list(map(len, contents))
+        if len(slots) > limits.BLOCK_SITES or (len(sizes) > 1 and sum(sizes) > 16 * _SEGMENT_TARGET):
+            cut = len(slots) // 2
             self.append(step, slots[:cut], digests[:cut], kept[:cut], flags=flags & ~ENDS_STEP, seconds=seconds)
-            slots, digests, kept = slots[cut:], digests[cut:], kept[cut:]
+            self.append(step, slots[cut:], digests[cut:], kept[cut:], flags=flags, seconds=seconds, loss=loss)
+            return
         layout = self._layouts.get(slots) or self._define_layout(slots)
         self._digests += layout.packer.pack(*digests)
         # Two running hashes, so that the result does not depend on where a step was cut into blocks.
@@ -106,10 +110,9 @@ class TraceWriter:
         moment = min(max(int(seconds * 100), 0), 0xFFFFFFFF)
         self._rows += ROW.pack(step, layout.number, moment, flags, 0.0 if loss is None else loss, step_hash)
 
-        contents: list[bytes] = list(filter(None, kept))
         if contents:
             self._kept_positions.extend(compress(count(self._position), kept))
-            self._kept_sizes.extend(map(len, contents))
+            self._kept_sizes.extend(sizes)
             self._kept += b"".join(contents)
         self._position += len(slots)
         if len(self._kept) > _SEGMENT_TARGET or len(self._digests) > _CHUNK_TARGET:
@@ -139,6 +142,11 @@ class TraceWriter:
         """Marks the trace as whole."""
         with self._file:
             self.flush(tensors=True, end=True)
+
+    @property
+    def deleted(self) -> bool:
+        """Whether the file was removed from under this writer."""
+        return os.fstat(self._file.fileno()).st_nlink == 0
 
     def abandon(self) -> None:
         """Leaves the trace as a killed process would."""

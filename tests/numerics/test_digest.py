@@ -147,7 +147,8 @@ def test_freed_storage_is_reported_and_not_read():
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "float64", "complex128"])
 def test_small_tensors_are_kept_whole_and_large_ones_sampled(device, dtype):
     base = random_tensor(dtype, 700, 512)
-    digester, entries = Digester(torch, whole_limit=100_000), []
+    digester, entries = Digester(whole_limit=100_000), []
+    digester.use_torch(torch)
     digester.room = 1 << 20
     cuts = [lambda x: x[:9], lambda x: x[:9].T, lambda x: x, lambda x: x.T]
     digester.digest([(Tap(Site("watch", "x")), cut(base.to(device))) for cut in cuts], True, entries)

@@ -37,11 +37,11 @@ Ticket = tuple[Page, int, bool]  # where a job's results will appear, and whethe
 _spare_pages: list[Page] = []
 
 
-def collect(recipe: Recipe, ticket: Ticket, *, finished: bool = False) -> tuple[int, bytes | None] | None:
+def collect(recipe: Recipe, ticket: Ticket) -> tuple[int, bytes | None] | None:
     """A job's digest and kept bytes, once; None while the GPU is not there yet. Makes no CUDA call."""
     page, offset, keep = ticket
     leaves = page.memory[offset : offset + 8 * recipe.leaves]
-    if _UNWRITTEN in leaves and not (finished and leaves.count(_UNWRITTEN) == 1 < recipe.leaves):
+    if _UNWRITTEN in leaves:
         return None
     start = offset + recipe.leaves_size
     kept = page.memory[start : start + recipe.keep_size] if keep else None

@@ -1,0 +1,56 @@
+"""How much is recorded and kept in each step.
+
+Every choice depends on the run's tensors alone, never on time, so equal runs get equal records.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from reprotrack.schema.trace_format import ARGUMENTS, DETAILED
+
+OPENING_STEPS = 2
+# A script without an optimizer never leaves step 0, so a step's detail ends after this many outermost calls.
+OPENING_CALLS = 64
+DETAIL_EVERY = 100
+# A model is small, and recorded in detail throughout, if one call has no more inner tensors and bytes than this.
+SMALL_SITES, SMALL_BYTES = 128, 16 << 20
+
+
+class Detail:
+    def __init__(self, level: str) -> None:
+        self._level = level
+        self.small = True
+
+    def measure(self, sizes: Sequence[int]) -> None:
+        """Takes the sizes of the inner tensors of one outermost call in an opening step."""
+        if len(sizes) > SMALL_SITES or sum(sizes) > SMALL_BYTES:
+            self.small = False
+
+    def flags(self, step: int, calls: int = 0) -> int:
+        if self._level == "light":
+            return 0
+        if self._level == "full" or self.small:
+            return DETAILED | ARGUMENTS
+        if calls < OPENING_CALLS and step < OPENING_STEPS:
+            return DETAILED | ARGUMENTS
+        if self._level == "modules" or (calls < OPENING_CALLS and step % DETAIL_EVERY == 0):
+            return DETAILED
+        return 0
+
+
+class Keeping:
+    """Spends half the budget on everything from step 0 on, and the rest on outer outputs at ever sparser steps."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.whole_limit = min(budget // 256, 1 << 30)
+
+    def choose(self, step: int, room: int) -> tuple[bool, bool]:
+        """Whether to keep every tensor, and whether to keep outer outputs, with `room` bytes left."""
+        if room * 2 > self.budget:
+            return True, True
+        # The stride quadruples each time the room halves. Powers of two, so that two runs keep common steps even where
+        # their tensors' sizes differ.
+        stride = 1 << max(0, (self.budget // max(room, 1)).bit_length() - 2) * 2
+        return False, room > 0 and step % stride == 0

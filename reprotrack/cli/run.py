@@ -1,0 +1,61 @@
+"""`reprotrack run`."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+
+import click
+
+from reprotrack.capture.launch import Launch, unobserved
+from reprotrack.capture.plan import Plan, parse_size
+from reprotrack.capture.signals import exit_like, forwarding
+from reprotrack.capture.warn import describe, not_recording, say_recorded
+from reprotrack.publish.upload import Upload
+from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
+
+
+def _run_unrecorded(words: tuple[str, ...]) -> int:
+    child = subprocess.Popen(words, env=unobserved(os.environ), close_fds=False)
+    with forwarding(child):
+        return child.wait()
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--out", metavar="DIR", help="The run folder. Default: a new one under .reprotrack/runs.")
+@click.option("--name", help="A name to refer to the run by.")
+@click.option("--baseline", metavar="REF", help="Compare with this run while training.")
+@click.option("--level", type=click.Choice(LEVELS, case_sensitive=False), default="default", help="How much to record.")
+@click.option(
+    "--keep",
+    metavar="SIZE",
+    default=f"{DEFAULT_KEEP_BYTES >> 20}MB",
+    show_default=True,
+    help="The budget for tensors kept for ULP.",
+)
+@click.option("--no-mlflow", is_flag=True, help="Only write the run folder.")
+@click.argument("words", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    out: str | None,
+    name: str | None,
+    baseline: str | None,
+    level: str,
+    keep: str,
+    no_mlflow: bool,
+    words: tuple[str, ...],
+) -> int:
+    """Record COMMAND, such as `python script.py --lr 0.1`, and exit as it does."""
+    plan = Plan(out=out, name=name, baseline=baseline, level=level, keep_bytes=parse_size(keep))
+    try:
+        launch = Launch(words, plan)
+    except OSError as error:
+        not_recording(f"cannot write the run folder: {describe(error)}")
+        return exit_like(_run_unrecorded(words))
+    upload = Upload(launch.folder, mlflow=not no_mlflow) if baseline or not no_mlflow else None
+    if upload:
+        upload.start()
+    try:
+        launch.run()
+    finally:
+        say_recorded(launch.info, launch.folder, upload.finish() if upload else [])
+    return exit_like(launch.info.exit_code or 0)
