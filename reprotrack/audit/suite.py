@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -14,9 +15,9 @@ from typing import Any
 from reprotrack.audit import suite_values as values
 from reprotrack.audit.located_yaml import Mistake, Node, read_yaml
 from reprotrack.errors import ReprotrackError
-from reprotrack.facts.redact import redact_text
+from reprotrack.facts.redact import redact_command, redact_text
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.schema.run import LEVELS
+from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
 
 MAX_JOBS = 10_000
 MAX_REPEATS = 100
@@ -37,6 +38,7 @@ class Job:
     repeats: int = 1
     tolerance: Tolerance | None = None
     level: str = "default"
+    keep: int = DEFAULT_KEEP_BYTES
     explain: bool = True
     check: bool | None = None  # judged by its exit code alone; None leaves it to the command
 
@@ -82,6 +84,7 @@ _SETTINGS: dict[str, Callable[[Node, str], Any]] = {
     "repeats": lambda node, key: values.whole_number(node, key, 1, MAX_REPEATS),
     "tolerance": values.tolerance,
     "level": lambda node, key: values.choice(node, key, LEVELS),
+    "keep": values.size,
     "explain": values.switch,
     "check": values.switch,
 }
@@ -92,6 +95,21 @@ def read_suite(path: str | os.PathLike[str]) -> Suite:
         return _suite(read_yaml(Path(path)), Path(os.path.abspath(path)))
     except Mistake as mistake:
         raise mistake.located(Path(path)) from None
+
+
+def suite_json(suite: Suite) -> dict[str, Any]:
+    def row(job: Job) -> dict[str, Any]:
+        line = redact_text(job.command) if isinstance(job.command, str) else shlex.join(redact_command(job.command))
+        limits = job.tolerance and {"ulp": job.tolerance.ulp, "atol": job.tolerance.atol, "rtol": job.tolerance.rtol}
+        return {
+            "name": job.name,
+            "command": " ".join([line, *map(shlex.quote, redact_command(job.overrides))]),
+            "repeats": job.repeats,
+            "timeout": job.timeout,
+            "tolerance": limits,
+        }
+
+    return {"suite": suite.name, "launcher": suite.launcher and suite.launcher.name, "jobs": list(map(row, suite.jobs))}
 
 
 def _suite(root: Node, path: Path) -> Suite:

@@ -9,6 +9,8 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from reprotrack.audit.located_yaml import Mistake, Node
+from reprotrack.capture.plan import parse_size
+from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -121,6 +123,13 @@ def duration(node: Node, key: str) -> float | None:
     if written or not 0 < seconds <= 20 * 86400:
         raise wrong(node, key, 'seconds, or a time up to 20d such as 90s, 10m or 1h30m, or "none"')
     return seconds
+
+
+def size(node: Node, key: str) -> int:
+    try:
+        return parse_size(text(node, key))
+    except (ReprotrackError, ValueError, OverflowError):
+        raise wrong(node, key, "a size such as 64MB or 2GB") from None
 
 
 def tolerance(node: Node, key: str) -> Tolerance | None:

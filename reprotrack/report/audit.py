@@ -6,6 +6,8 @@ import textwrap
 from collections import Counter
 from typing import Any
 
+from reprotrack.report.comparison import change_text, count, one_line
+
 _ORDER = ("failed", "inconclusive", "blessed", "passed")
 _LABEL_WIDTH = 10
 
@@ -28,9 +30,9 @@ def blessed_by(blessing: dict[str, Any]) -> str:
     return f"blessed by {blessing['who']} on {blessing['when'][:10]}: {blessing['why']}"
 
 
-def change_text(change: dict[str, Any]) -> str:
-    sides = ("(absent)" if change[side] is None else str(change[side]) for side in ("baseline", "candidate"))
-    return f"{change['id']}  " + " → ".join(side if len(side) <= 60 else f"{side[:59]}…" for side in sides)
+def fact_text(fact: dict[str, Any]) -> str:
+    is_file = fact["id"].startswith(("file.", "code.")) and None not in (fact["baseline"], fact["candidate"])
+    return one_line(f"{fact['id']}  {'changed' if is_file else change_text(fact['baseline'], fact['candidate'])}")
 
 
 def job_lines(job: dict[str, Any]) -> list[tuple[str, str]]:
@@ -41,14 +43,12 @@ def job_lines(job: dict[str, Any]) -> list[tuple[str, str]]:
     explanation, lines = job["explanation"], []
     if explanation and explanation["causes"]:
         trials = explanation["trials"]
-        lines += [
-            ("Cause", f"{change_text(cause)}   (confirmed in {trials} trials)") for cause in explanation["causes"]
-        ]
+        lines += [("Cause", f"{fact_text(cause)}   (confirmed in {trials} trials)") for cause in explanation["causes"]]
     else:
         lines += [("Explain", f"{explanation['outcome']}: {explanation['summary']}")] if explanation else []
         suspects = (job["comparison"] or {}).get("suspects", [])[:3]
         cleared = {change["id"] for change in explanation["cleared"]} if explanation else set()
-        lines += [("Suspect", change_text(suspect)) for suspect in suspects if suspect["id"] not in cleared]
+        lines += [("Suspect", fact_text(suspect)) for suspect in suspects if suspect["id"] not in cleared]
     lines += [("Fix", fix) for fix in explanation["fix"]] if explanation else []
     if job["baseline"]:
         lines.append(("Baseline", f"{job['baseline']['run_name']}, {blessed_by(job['baseline'])}"))
@@ -66,7 +66,7 @@ def _labelled(label: str, text: str, indent: int = 0) -> str:
     return " " * indent + label.ljust(_LABEL_WIDTH) + textwrap.indent(text, margin).removeprefix(margin)
 
 
-def audit_text(audit: dict[str, Any]) -> str:
+def audit_text(audit: dict[str, Any], *, needs_ui: bool = False) -> str:
     lines = [f"{headline(audit)}  {audit['suite']}: {tally(audit)}"]
     lines += [_labelled("Note", note) for note in audit["notes"]]
     lines.append("")
@@ -74,7 +74,19 @@ def audit_text(audit: dict[str, Any]) -> str:
         lines.append(f"{job['status']:<12}  {job['name']}   {job['summary']}")
         lines += [_labelled(label, text, 14) for label, text in job_lines(job)]
     lines += ["", _labelled("Files", audit["folder"])]
-    return "\n".join([*lines, _labelled("MLflow", audit["link"])] if audit["link"] else lines)
+    if audit["link"]:
+        lines.append(_labelled("MLflow", audit["link"] + "\n(`reprotrack ui` serves these links)" * needs_ui))
+    return "\n".join(lines)
+
+
+def suite_text(suite: dict[str, Any]) -> str:
+    launcher = f", through {suite['launcher']}" if suite["launcher"] else ""
+    lines = [f"{suite['suite']}: {count(len(suite['jobs']), 'job')}{launcher}"]
+    for job in suite["jobs"]:
+        terms = [count(job["repeats"], "repeat"), f"timeout {job['timeout']:g} s" if job["timeout"] else "no timeout"]
+        terms += [f"{name} {limit:g}" for name, limit in (job["tolerance"] or {}).items() if limit is not None]
+        lines += [f"{job['name']}   ({', '.join(terms)})", textwrap.indent(job["command"], "    ")]
+    return "\n".join(lines)
 
 
 def blessing_text(blessing: dict[str, Any], replaced: dict[str, Any] | None) -> str:

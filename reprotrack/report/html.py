@@ -107,10 +107,9 @@ def _sides(baseline: str | None, candidate: str | None) -> tuple[str, str]:
 
 def _state(first: Divergence) -> str:
     known = {"inputs": first.inputs_equal, "weights": first.weights_equal}
-    states = [
-        f"{name} {'were identical' if equal else 'differed'}" for name, equal in known.items() if equal is not None
-    ]
-    return ", ".join(states)
+    equal = " and ".join(name for name, state in known.items() if state)
+    other = " and ".join(name for name, state in known.items() if state is False)
+    return "; ".join([f"{equal} were identical"] * bool(equal) + [f"{other} differed"] * bool(other))
 
 
 def _next(comparison: Comparison) -> str | None:

@@ -11,8 +11,9 @@ from reprotrack.report.audit import headline, job_lines, tally, worst_first
 from reprotrack.report.comparison import change_text, place_text, size_text, verdict_text
 from reprotrack.report.plain import printable
 
-_LONGEST = 400  # characters of one value; a description must fit MLflow's 8,000 for a tag
-_SUMMARY_CHARACTERS = 200_000  # GitHub refuses a step summary over 1 MiB
+_LONGEST = 400  # characters of one value
+_DESCRIPTION_BYTES = 4900  # some MLflow stores take no more than 5,000 in a tag
+_SUMMARY_BYTES = 1_000_000  # GitHub refuses a step summary over 1 MiB
 
 
 def escaped(text: str) -> str:
@@ -58,10 +59,10 @@ def description(
         lines.append(f"**Because** {escaped(comparison.reason)}")
     if explanation and explanation["fix"]:
         lines.append(f"**Fix**: {escaped(explanation['fix'][0])}")
-    return _within("  \n", lines, 7900)
+    return _within("  \n", lines, _DESCRIPTION_BYTES)
 
 
-def audit_markdown(audit: dict[str, Any], limit: int = _SUMMARY_CHARACTERS) -> str:
+def audit_markdown(audit: dict[str, Any], limit: int = _SUMMARY_BYTES) -> str:
     """A table of the jobs, the worst first, then the details of those that need a look."""
     head = f"**{headline(audit)}** {escaped(audit['suite'])}: {tally(audit)}"
     lines = [head + (f" · {_link('Open in MLflow', audit['link'])}" if audit["link"] else ""), ""]
@@ -89,7 +90,7 @@ def _within(separator: str, blocks: list[str], limit: int) -> str:
     """Leaves out whole blocks, since a cut inside one could end an escape or a code fence."""
     ending, size = "\n\nThe rest is left out.", 0
     for number, block in enumerate(blocks):
-        size += len(block) + len(separator)
+        size += len(block.encode()) + len(separator)
         if size + len(ending) >= limit:
             return separator.join(blocks[:number]) + ending
     return separator.join(blocks)

@@ -1,0 +1,76 @@
+"""The audit's runs in MLflow: a parent, and a child for each job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from reprotrack.audit import tags
+from reprotrack.audit.baselines import current_user
+from reprotrack.audit.order import Order
+from reprotrack.audit.result import Audit, JobResult, audit_json
+from reprotrack.report.markdown import audit_markdown, escaped
+from reprotrack.schema.run import read_run, write_run
+from reprotrack.store import keys
+from reprotrack.store.links import links_for
+from reprotrack.store.tracking import Store, connect
+
+
+def open_parent(suite: str, stamp: str, started: float) -> tuple[str, str]:
+    """The new run's id and link."""
+    with connect() as store:
+        labels = {tags.SUITE: suite, "mlflow.user": current_user()}
+        run = store.create_run(store.experiment(), f"{suite}-{stamp}", started, labels).info
+    return run.run_id, links_for().run(run.experiment_id, run.run_id)
+
+
+def close_parent(audit: Audit, files: list[Path]) -> None:
+    assert audit.run_id
+    body = {**audit_json(audit), "link": None}
+    for job in body["jobs"]:  # links within the UI work under any address
+        job["link"] = job["link"] and job["link"][job["link"].index("#/") :]
+    with connect() as store:
+        # The status first: whatever fails later, the run does not stay "running".
+        status = "KILLED" if audit.interrupted else "FINISHED" if audit.verdict == "passed" else "FAILED"
+        store.end_run(audit.run_id, status)
+        summary = audit_markdown(body, keys.TAG_LENGTH)
+        store.log(audit.run_id, tags={tags.STATUS: audit.verdict, keys.DESCRIPTION: summary})
+        for path in files:
+            store.log_file(audit.run_id, path)
+
+
+def job_tags(order: Order, job: str, platform: str | None) -> dict[str, str]:
+    found = {tags.SUITE: order.suite, tags.JOB: job, tags.PLATFORM: platform, tags.PARENT: order.parent}
+    return {key: value for key, value in found.items() if value}
+
+
+def label_record(folder: Path, labels: Mapping[str, str]) -> None:
+    """In run.json, so that a later `push` or `bless` knows the job too."""
+    info = read_run(folder)
+    write_run(folder, replace(info, tags={**info.tags, **labels}))
+
+
+def close_child(order: Order, result: JobResult, name: str) -> JobResult:
+    """Puts the outcome on the job's run, which is created here for a job that has no record."""
+    with connect() as store:
+        run = store.run(result.run_id) if result.run_id else None
+        if run is None:
+            labels = job_tags(order, result.name, None)
+            run = store.create_run(store.experiment(), name, time.time() - result.seconds, labels)
+        _describe(store, run.info.run_id, result, run.data.tags)
+    return replace(result, run_id=run.info.run_id, link=links_for().run(run.info.experiment_id, run.info.run_id))
+
+
+def _describe(store: Store, run_id: str, result: JobResult, present: Mapping[str, str]) -> None:
+    labels: dict[str, str] = {tags.STATUS: result.status}
+    if keys.ARTIFACTS not in present:  # else it is the script's own run, whose status and description stay
+        if keys.DESCRIPTION not in present:
+            summary = f"**{result.status.upper()}** {escaped(result.summary)}"
+            labels |= {keys.DESCRIPTION: summary, keys.SUMMARY: summary}
+        if not result.runs:
+            store.end_run(run_id, "FINISHED" if result.status == "passed" else "FAILED")
+        if result.log and (result.output or not result.runs):
+            store.log_text(run_id, Path(result.log).read_bytes().decode(errors="replace"), "output.txt")
+    store.log(run_id, tags=labels)

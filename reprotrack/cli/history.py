@@ -1,0 +1,30 @@
+"""reprotrack history"""
+
+from __future__ import annotations
+
+import click
+
+from reprotrack.cli.output import PASSED, answer, answer_json, json_option
+
+
+@click.command("history")
+@click.argument("job", required=False)
+@click.option("--suite", metavar="NAME", help="Only this suite.")
+@click.option("--platform", metavar="NAME", help="Only this platform.")
+@click.option("--all", "everything", is_flag=True, help="Compare at every boundary, not only the last 10 of each job.")
+@json_option
+def command(job: str | None, suite: str | None, platform: str | None, everything: bool, as_json: bool) -> int:
+    """Show a job's audited runs as spans of identical bits, with what changed between them.
+
+    Without JOB, show every job. Times are UTC.
+    """
+    from reprotrack.audit.history import DEFAULT_BOUNDARIES, history, history_json
+    from reprotrack.report.history import history_text
+
+    boundaries = None if everything else DEFAULT_BOUNDARIES
+    body = history_json(history(job, suite=suite, platform=platform, boundaries=boundaries))
+    if as_json:
+        answer_json(body)
+    else:
+        answer(history_text(body, boundaries))
+    return PASSED
