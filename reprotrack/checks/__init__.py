@@ -1,1 +1,1 @@
-"""Checks of the machine and its libraries: doctor, soak and ops."""
+"""doctor, soak and ops. Frameworks and native libraries are only ever loaded in child processes."""

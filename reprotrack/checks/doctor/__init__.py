@@ -1,0 +1,1 @@
+"""Checks devices, CUDA libraries, packages and import order."""

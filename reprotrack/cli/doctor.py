@@ -1,0 +1,24 @@
+"""reprotrack doctor"""
+
+from __future__ import annotations
+
+import click
+
+from reprotrack.cli.check_result import hand_over, listed, mlflow_option
+from reprotrack.cli.output import json_option, tell
+
+
+@click.command()
+@click.option("--modules", multiple=True, metavar="A,B", help="Import these and torch in every order.  [default: cupy]")
+@json_option
+@mlflow_option
+def command(modules: tuple[str, ...], as_json: bool, mlflow: bool) -> int:
+    """Check devices, CUDA libraries, packages and import order.
+
+    Exits 1 if something is broken. Having no GPU is not.
+    """
+    from reprotrack.checks.doctor.examine import doctor_json, examine
+    from reprotrack.report.doctor import doctor_text
+
+    body = doctor_json(examine(listed(modules), lambda stage: tell(f"checking {stage}")))
+    return hand_over("doctor", body, doctor_text(body), as_json=as_json, mlflow=mlflow)

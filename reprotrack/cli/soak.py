@@ -1,0 +1,119 @@
+"""reprotrack soak"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from reprotrack.checks.soak.plan import Sizes, SoakPlan
+from reprotrack.cli.check_result import hand_over, listed, mlflow_option
+from reprotrack.cli.output import json_option, tell
+from reprotrack.errors import ReprotrackError
+
+if TYPE_CHECKING:
+    from reprotrack.checks.soak.result import DeviceState
+
+_LOG_SECONDS = 30  # between progress lines, where they cannot be redrawn
+_MAX_WORKERS = 64
+
+
+def _devices(values: tuple[str, ...]) -> tuple[int, ...]:
+    items = listed(values)
+    if [item.lower() for item in items] == ["all"]:
+        return ()
+    if not 0 < len(items) <= _MAX_WORKERS or not all(re.fullmatch(r"-1|[0-9]{1,3}", item) for item in items):
+        raise ReprotrackError(
+            f'-i "{",".join(values)}" names no devices. Give a GPU index, several as 0,1, all, or -1 for the CPU.',
+            "bad-option",
+        )
+    return tuple(map(int, items))
+
+
+@contextlib.contextmanager
+def _display() -> Iterator[Callable[[float, list[str]], None]]:
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
+            yield lambda seconds, lines: live.update(Text("\n".join(lines)), refresh=True)
+        return
+    due = 1.0
+
+    def log(seconds: float, lines: list[str]) -> None:
+        nonlocal due
+        if seconds >= due:
+            due += _LOG_SECONDS
+            tell("\n".join(lines))
+
+    yield log
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "-i",
+    "--device",
+    "devices",
+    multiple=True,
+    default=["0"],
+    metavar="N",
+    help="GPU index; 0,1 or all for several; -1 for the CPU.",
+)
+@click.option("-t", "--minutes", type=float, default=SoakPlan.minutes, help="0 or less runs until Ctrl-C.")
+@click.option("-bs", "--batch-size", type=int, default=Sizes.batch_size)
+@click.option("--blocks", type=int, default=Sizes.blocks)
+@click.option("--channels", type=int, default=Sizes.channels)
+@click.option("--size", type=int, default=Sizes.size, help="Height and width.")
+@click.option("--seed", type=int, default=SoakPlan.seed)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where a fault's tensors are kept.  [default: .reprotrack/soak]",
+)
+@click.option("--self-test", is_flag=True, help="Flip one bit, and pass only if it is caught.")
+@click.option("--replay", type=click.Path(path_type=Path), metavar="FOLDER", help="Run a kept fault's tensors again.")
+@json_option
+@mlflow_option
+def command(
+    devices: tuple[str, ...],
+    minutes: float,
+    seed: int,
+    out: Path | None,
+    self_test: bool,
+    replay: Path | None,
+    as_json: bool,
+    mlflow: bool,
+    **sizes: int,
+) -> int:
+    """Stress a device with a reversible network, and demand the same bits from every repeat."""
+    from reprotrack.checks.soak import modes
+    from reprotrack.checks.soak.result import device_json, soak_json
+    from reprotrack.report.soak import progress_lines, soak_text
+    from reprotrack.schema.run import home
+
+    if self_test and replay:
+        raise ReprotrackError("--self-test and --replay exclude each other. Give one.", "bad-option")
+    plan = SoakPlan(_devices(devices), minutes, Sizes(**sizes), seed)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit gets the summary too
+    with _display() as show:
+
+        def progress(seconds: float, running: SoakPlan, states: tuple[DeviceState, ...]) -> None:
+            limit = 0 if running.trips else running.minutes
+            show(seconds, progress_lines(seconds, limit, [device_json(state, running) for state in states]))
+
+        if self_test:
+            result = modes.self_test(plan, progress)
+        elif replay:
+            result = modes.replay(plan, replay, progress)
+        else:
+            result = modes.soak(plan, out or home() / "soak", progress)
+    body = soak_json(result)
+    return hand_over("soak", body, soak_text(body), as_json=as_json, mlflow=mlflow)
