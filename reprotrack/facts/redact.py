@@ -151,13 +151,23 @@ def is_code(path: str) -> bool:
     return path.lower().endswith(_CODE_SUFFIXES)
 
 
-def redact_file(content: bytes, path: str) -> bytes:
+def redact_file(content: bytes, path: str, *, by_name: bool = True) -> bytes:
+    """Without `by_name`, a value beside a telling name is a secret only if it is quoted, as in code."""
     codec = _codec(content)
-    return redact_text(content.decode(*codec), code=is_code(path)).encode(*codec)
+    return redact_text(content.decode(*codec), code=is_code(path) or not by_name).encode(*codec)
+
+
+def learn_secrets_in(content: bytes, path: str) -> None:
+    """From a credential file: the values that it names as secrets, or all of it if it is one word."""
+    text = content[: 1 << 16].decode(_codec(content)[0], "replace").lstrip("\ufeff")
+    if len(text.split()) == 1 and "=" not in text.rstrip("=\r\n"):
+        learn_secret(text.strip(), _typed_placeholder(os.path.basename(path)))
+    for span in secret_spans(text, code=False):
+        learn_secret(text[span.start : span.end], _typed_placeholder(span.name))
 
 
 def restore_file(kept: bytes, present: bytes | None, path: str, environ: Mapping[str, str]) -> tuple[bytes, list[str]]:
-    """Fills a kept copy from the file as it is now, then from `environ`. Also returns `missing_secrets` of the result."""
+    """Fills a kept copy from the file as it is now, then from `environ`. Also returns its `missing_secrets`."""
     codec = _codec(kept)
     text = kept.decode(*codec)
     now = (present or b"").decode(*_codec(present or b""))

@@ -69,9 +69,9 @@ _RANDOM = "init input generator"
 # The allow-list of variables: these are recorded whether or not the script reads them. The first match wins.
 _VARIABLES: dict[str, Kind] = {
     "CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING CUDA_CACHE_* CUDA_VERSION NCCL_DEBUG* NCCL_VERSION TORCH_SHOW_* "
-    "TORCH_LOGS* TORCH_CPP_LOG_LEVEL TORCH_DISTRIBUTED_DEBUG TORCH_NCCL_* TORCH_HOME TORCH*_DIR TRITON_*_DIR CUPY_*_DIR "
-    "MKL_VERBOSE ONEDNN_VERBOSE DNNL_VERBOSE OMP_DISPLAY_* KMP_SETTINGS KMP_WARNINGS KMP_INIT_AT_FORK CUDNN_LOG* "
-    "CUBLAS_LOG* PYTORCH_VERSION PYTORCH_BUILD_* TOKENIZERS_PARALLELISM": _variable(
+    "TORCH_LOGS* TORCH_CPP_LOG_LEVEL TORCH_DISTRIBUTED_DEBUG TORCH_NCCL_* TORCH_HOME TORCH*_DIR "
+    "TRITON_*_DIR CUPY_*_DIR MKL_VERBOSE ONEDNN_VERBOSE DNNL_VERBOSE OMP_DISPLAY_* KMP_SETTINGS KMP_WARNINGS "
+    "KMP_INIT_AT_FORK CUDNN_LOG* CUBLAS_LOG* PYTORCH_VERSION PYTORCH_BUILD_* TOKENIZERS_PARALLELISM": _variable(
         "changes logging, caching or timing", 0.02, "harmless"
     ),
     "OMP_NUM_THREADS MKL_NUM_THREADS": _variable("sets how sums are split among threads", 0.8, "cpu kernel"),
@@ -154,7 +154,7 @@ _FACTS: dict[str, Kind] = {
     "lib.cudnn*": _installed("computes convolutions and attention", 0.8, "cuda kernel", ops=_CUDNN),
     "lib.cublas*": _installed("computes matrix products", 0.8, "cuda kernel", ops=_BLAS),
     "lib.nccl": _installed("sums across GPUs", 0.4, "cuda kernel", ops="collective"),
-    "lib.cu* lib.nv*": _installed("is a CUDA library", 0.4, "cuda kernel"),
+    "lib.cu* lib.nv* lib.torch_cuda": _installed("is a CUDA library", 0.4, "cuda kernel"),
     "lib.mkl* lib.*blas* lib.onednn lib.blis": _installed("computes matrix products", 0.6, "cpu kernel", ops=_BLAS),
     "lib.*": _installed("is native code that was loaded", 0.4, "cpu kernel"),
     "package.torch": _installed("holds the kernels", 0.9, "kernel"),
@@ -180,6 +180,7 @@ _FACTS: dict[str, Kind] = {
     "observed.optimizer.*": _kind("config", "is an option of the optimizer", None, 0.6, "echo", on="parameter"),
     "observed.env.*": _installed("was set by the script", 0.4, "echo"),
     "observed.inner.*": _installed("was set inside the model", 0.6, "kernel echo"),
+    "unread.*": _installed("says which facts could not be read", 0.0, "harmless"),
     "observed.*": _kind("config", "is what the recorder saw", None, 0.5, "echo"),
 }
 _UNLISTED = _installed("is a fact that this version does not know", 0.3)
@@ -206,18 +207,19 @@ def _pattern(globs: str, prefix: str = "") -> re.Pattern[str]:
 
 
 @lru_cache(maxsize=1)
-def _variable_rows() -> list[tuple[re.Pattern[str], Kind]]:
-    return [(_pattern(globs, "env."), kind) for globs, kind in _VARIABLES.items()]
-
-
-@lru_cache(maxsize=1)
 def _rows() -> list[tuple[re.Pattern[str], Kind]]:
-    return _variable_rows() + [(_pattern(globs), kind) for globs, kind in _FACTS.items()]
+    variables = [(_pattern(globs, "env."), kind) for globs, kind in _VARIABLES.items()]
+    return variables + [(_pattern(globs), kind) for globs, kind in _FACTS.items()]
 
 
+_LISTED = [glob.partition("*") for globs in _VARIABLES for glob in globs.split()]
+
+
+@lru_cache(maxsize=4096)
 def is_listed_variable(name: str) -> bool:
-    """Whether the variable is recorded even if the script never reads it."""
-    return any(pattern.match(f"env.{name}") for pattern, _ in _variable_rows())
+    """Whether the variable's value is recorded even if the script never reads it."""
+    # Without the patterns, which would take the observed process 20 ms to compile.
+    return any(name.startswith(head) and name.endswith(tail) if star else name == head for head, star, tail in _LISTED)
 
 
 def _by_id(fact_id: str) -> Kind:
@@ -267,7 +269,7 @@ def _is_echo(family: str, facts: list[Fact], one_sided: bool) -> bool:
         # Typed alike, or not at all: the value changed through a default, a file, a group or an interpolation.
         spellings = {fact.detail.get("typed", "[]") for fact in facts} | ({"[]"} if one_sided else set())
         return len(spellings) == 1 and (one_sided or len(facts) > 1)
-    if family == "code":
+    if family == "code" or (family == "file" and "chosen" in facts[0].detail):
         return one_sided
     if family == "module":
         return one_sided and "shadows" not in facts[0].detail

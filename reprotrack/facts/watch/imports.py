@@ -1,0 +1,35 @@
+"""The modules that run, in the order in which they start."""
+
+from __future__ import annotations
+
+import os
+
+from reprotrack.facts.watch.origins import caller, file_of, installed_name, origin
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+
+    from reprotrack.facts.watch.files import FileWatcher
+    from reprotrack.facts.watch.patches import Patches
+
+
+class ImportWatcher:
+    """Listens to `exec`, since the `import` event misses importlib.import_module and runpy."""
+
+    def __init__(self, patches: Patches, files: FileWatcher) -> None:
+        self.started: dict[str, bool] = {}  # file: whether the user's own code imported it
+        self._files = files
+        patches.listen("exec", self._on_exec)
+
+    def _on_exec(self, code: CodeType) -> None:
+        path = code.co_filename
+        if path.startswith("<"):
+            return
+        path = os.path.abspath(path)
+        whose = origin(path)
+        if whose == "user":
+            self._files.add_quietly(path, source=True)
+            self.started.setdefault(path, True)
+        elif whose == "library" and installed_name(path).removesuffix("/__init__.py").count("/") == 0:
+            self.started.setdefault(path, origin(file_of(caller())) == "user")

@@ -1,0 +1,79 @@
+"""Whose file is this, and who is calling: the user, a library, Python, or reprotrack."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_WATCH = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(_WATCH))) + os.sep
+_PLUGIN = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "hydra_plugins", "reprotrack")
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_SITE = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_SYSTEM = (
+    *(f"/{name}/" for name in ("proc", "sys", "etc", "lib", "lib64", "bin", "run/secrets", "var/run")),
+    *(f"/usr/{place}{name}" for place in ("", "local/") for name in ("lib", "share/", "bin/", "include/", "cuda")),
+    *(
+        os.path.join(prefix, name)
+        for prefix in {sys.prefix, sys.base_prefix}
+        for name in ("bin/", "lib/", "lib64/", "share/", "conda-meta/", "Scripts\\", "pyvenv.cfg")
+    ),
+)
+_GENERATED = tuple(
+    os.sep + name.replace("/", os.sep)
+    for name in ("__pycache__/", ".git/", "torchinductor_", ".triton/", ".cupy/", "ipykernel_", "_remote_module_")
+)
+
+
+def origin(path: str) -> str:
+    """ "user", "library", "python" or "reprotrack", for an absolute path or a code object's file name."""
+    if path.startswith((_OURS, _PLUGIN)):
+        return "reprotrack"
+    if _SITE[0] in path or _SITE[1] in path:
+        return "library"
+    if path.startswith((_STDLIB, "<frozen ")):
+        return "python"
+    if path.startswith(_SYSTEM) or any(part in path for part in _GENERATED):
+        return "library"
+    return "user"
+
+
+def installed_name(path: str) -> str:
+    """The part of a library's path below site-packages, with forward slashes; else empty."""
+    for site in _SITE:
+        if site in path:
+            return path.rpartition(site)[2].replace(os.sep, "/")
+    return ""
+
+
+def caller() -> FrameType | None:
+    """The innermost frame that is neither the standard library's nor a hook's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not path.startswith(_WATCH) and origin(path) != "python":
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def direct_caller() -> FrameType | None:
+    """The innermost frame that is not a hook's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_WATCH):
+        frame = frame.f_back
+    return frame
+
+
+def file_of(frame: FrameType | None) -> str:
+    return "<frozen nobody>" if frame is None else frame.f_code.co_filename
+
+
+def shown_path(path: str, cwd: str) -> str:
+    """Relative where it lies under `cwd`, so that two checkouts give the same ids."""
+    inside = cwd.rstrip(os.sep) + os.sep
+    return "." if path == cwd else path.removeprefix(inside).replace(os.sep, "/")
