@@ -68,6 +68,8 @@ class Witness:
 
     def begin(self) -> None:
         """At the first tensor, in the script's thread."""
+        if self.attempt("files", self.files.adopt):
+            self._collecting = _thread.RLock()  # type: ignore[attr-defined]
         if self._fingerprint is None:
             self.attempt("seeds", self.seeds.poll)
             self.attempt("seeds", self.seeds.read_cuda)
@@ -148,6 +150,4 @@ class Witness:
     def close(self) -> None:
         self.restores.close()
         self._patches.close()
-        with self._collecting:
-            self.attempt("files", self.files.add_from_workers)
-            self.files.workers.close()
+        self.files.workers.close()

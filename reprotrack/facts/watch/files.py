@@ -93,7 +93,7 @@ class FileWatcher:
         patches.listen("os.remove", self._on_remove)
         patches.listen("os.listdir", self._on_list)
         patches.listen("os.scandir", self._on_list)
-        patches.listen("os.fork", self.workers.open)
+        patches.listen("os.fork", lambda: self.workers.open())
         patches.listen("sqlite3.connect", self._on_database)
         self._wrap_native(patches)
 
@@ -243,6 +243,18 @@ class FileWatcher:
         finally:
             if not was_quiet:
                 self.quiet.discard(thread)
+
+    def adopt(self) -> bool:
+        """Whether this is a forked child that turned out to be a rank. It then keeps its own account."""
+        if os.getpid() == self._pid:
+            return False
+        self._pid, self._told = os.getpid(), set()
+        for snapshot in self.read.values():
+            snapshot.forget_lock()
+        self.add_from_workers()
+        self.workers.close()
+        self.workers = WorkerLog()
+        return True
 
     def add_from_workers(self) -> None:
         for path, written in self.workers.drain():

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 _WATCH = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(_WATCH))) + os.sep
 _PLUGIN = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "hydra_plugins", "reprotrack")
+# Frames that only pass a call on: our own hooks, the import hook, and a trial's stand-ins for open and its like.
+_HOOKS = (_WATCH, os.path.join(_OURS, "capture", "imports.py"), os.path.join(_OURS, "replay", ""))
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SITE = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _SYSTEM = (
@@ -55,7 +57,7 @@ def caller() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith(_WATCH) and origin(path) != "python":
+        if not path.startswith(_HOOKS) and origin(path) != "python":
             return frame
         frame = frame.f_back
     return None
@@ -64,7 +66,7 @@ def caller() -> FrameType | None:
 def direct_caller() -> FrameType | None:
     """The innermost frame that is not a hook's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_WATCH):
+    while frame is not None and frame.f_code.co_filename.startswith(_HOOKS):
         frame = frame.f_back
     return frame
 

@@ -40,6 +40,10 @@ class Snapshot:
             except OSError as error:
                 self.problem = f"it could not be read again: {error.strerror}"
 
+    def forget_lock(self) -> None:
+        """After a fork, when the thread that may hold it is gone."""
+        self._lock = _thread.allocate_lock()
+
     def _hash(self) -> str:
         from xxhash import xxh3_64
 
