@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Outcome = Literal["identical", "confirmed", "nondeterministic", "unexplained", "not_reproduced", "out_of_budget"]
 Side = Literal["baseline", "candidate"]
+Purpose = Literal["control", "search", "reverse", "remedy", "operator"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Budget:
 
     trials: int = 40
     seconds: float = 3600.0
+    trial_seconds: float | None = None  # by default ten times what the recorded runs took, and at least five minutes
+    steps: int | None = None  # only this many steps have to match; by default all that both runs have
 
 
 DEFAULT_BUDGET = Budget()
@@ -57,7 +60,7 @@ class Untested(Change):
 @dataclass(frozen=True)
 class Trial:
     number: int
-    purpose: Literal["control", "search", "reverse", "remedy", "operator"]
+    purpose: Purpose
     side: Side  # the run that was rebuilt
     changes: tuple[str, ...]  # the facts set to the other side's values, or the remedies applied
     stop_after: int | None  # None for a whole run
@@ -83,7 +86,8 @@ class Operator:
     """The first operator call that tells the runs apart. Pairs are (baseline, candidate)."""
 
     step: int
-    kind: Literal["output", "operator", "input"]  # equal inputs and another output; another operator; other inputs
+    # Equal inputs and another output; the same, from an operator that draws; another operator; other inputs.
+    kind: Literal["output", "random", "operator", "input"]
     names: tuple[str, str]
     source: str | None  # "file:line" in the user's code
     code: str | None  # that line

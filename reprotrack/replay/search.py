@@ -95,7 +95,7 @@ class Search:
             knobs = [knob for knob in tier.knobs if knob not in self.found and knob not in self.breaking]
             while knobs:
                 everything = self.found.union(failed, knobs)
-                if tier.likely or self._passes(everything, goal):
+                if tier.likely or self._passes(everything, goal, go_on=len(failed + knobs) == 1):
                     if self._passes(self.found | {knobs[0]}, goal, go_on=True):
                         return frozenset(knobs[:1])
                     if needed := self._needed(self.found, failed + knobs, len(failed) or 1, goal):

@@ -111,7 +111,9 @@ def test_an_option_that_the_old_source_rejects_is_a_companion():
     assert (finding.knobs, finding.companions) == ({"source", "option"}, {"option"})
 
 
-@given(st.lists(st.sets(st.sampled_from(names(12)), min_size=1, max_size=3), min_size=1, max_size=3), st.integers(1, 11))
+@given(
+    st.lists(st.sets(st.sampled_from(names(12)), min_size=1, max_size=3), min_size=1, max_size=3), st.integers(1, 11)
+)
 def test_exactly_the_true_causes_are_found(groups, split):
     tiers = [Tier(names(12)[:split]), Tier(names(12)[split:], likely=False)]
     oracle = Simulated(tiers, {10 * number: needs(*group) for number, group in enumerate(groups)})

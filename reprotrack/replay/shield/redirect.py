@@ -9,11 +9,12 @@ import io
 import os
 import posix
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import ModuleType
 from typing import Any
 
+from reprotrack.replay.inside.listings import Listing
 from reprotrack.replay.shield.overlay import Overlay
 
 OnImport = Callable[[str, Callable[[ModuleType], None]], None]
@@ -81,25 +82,6 @@ class _Entry:
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
         return os.path.isfile(self._real) and (follow_symlinks or not self.is_symlink())
-
-
-class _Listing:
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __enter__(self) -> _Listing:
-        return self
-
-    def close(self, *_: object) -> None:
-        self._entries = iter(())
-
-    __exit__ = close
 
 
 class Redirection:
@@ -246,7 +228,7 @@ class Redirection:
         if names is None and self._real(path, "read") is path:
             return original(path)
         names = self._ask(os.listdir, self._real(path, "read")) if names is None else names
-        return _Listing([_Entry(path, name, os.path.join(seen, os.fsdecode(name))) for name in names])
+        return Listing([_Entry(path, name, os.path.join(seen, os.fsdecode(name))) for name in names])
 
     def _run_swapped_script(self, event: str, args: tuple[Any, ...]) -> None:
         """The interpreter opens the main script in C. This event is the last moment before it does."""

@@ -1,0 +1,90 @@
+"""Proves the cause of a divergence by rerunning the candidate."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from reprotrack.capture.launch import unobserved
+from reprotrack.diff.compare import compare_records
+from reprotrack.diff.divergence import first_divergence
+from reprotrack.diff.result import Comparison
+from reprotrack.errors import ReprotrackError
+from reprotrack.replay.bench import Bench, OutOfBudget
+from reprotrack.replay.conclusion import Conclusion, change_of, untested
+from reprotrack.replay.consent import propose
+from reprotrack.replay.inquiry import Inquiry
+from reprotrack.replay.panel import Panel
+from reprotrack.replay.result import DEFAULT_BUDGET, Budget, Explanation, Proposal, Trial
+from reprotrack.replay.shield.choice import remove_tree, unshielded, usable_shields
+from reprotrack.schema.record import Record
+
+
+def explain_records(
+    baseline: Record,
+    candidate: Record,
+    *,
+    confirm: Callable[[Proposal], bool],
+    progress: Callable[[Trial], None] | None = None,
+    budget: Budget = DEFAULT_BUDGET,
+    operators: bool = True,
+    environ: Mapping[str, str] | None = None,
+    comparison: Comparison | None = None,
+) -> Explanation:
+    """Nothing of either record runs before `confirm` has returned True.
+
+    `progress` gets each trial as it starts and as it ends. `environ` supplies the secrets, and the variables whose
+    values the records do not hold. `comparison` saves comparing again. Ctrl-C gives what is known so far.
+    """
+    comparison = comparison or compare_records(baseline, candidate)
+    if answer := _without_trials(baseline, candidate, comparison, budget):
+        return answer
+    environ = unobserved(os.environ if environ is None else environ)
+    scratch = Path(os.path.realpath(tempfile.mkdtemp(prefix="reprotrack-")))
+    try:
+        panel = Panel(baseline, candidate, (*comparison.suspects, *comparison.folded), scratch, environ)
+        shields = usable_shields(panel.base.cwd, scratch, environ)
+        if not confirm(propose(panel, environ, unshielded(shields), budget)):
+            raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
+        bench = Bench(scratch, (baseline.info, candidate.info), shields, budget, environ, progress)
+        inquiry = Inquiry(baseline, candidate, comparison, panel, bench, budget.steps)
+        try:
+            inquiry.run(operators=operators)
+        except OutOfBudget as limit:
+            return Conclusion(inquiry, str(limit)).explanation()
+        except KeyboardInterrupt:
+            return replace(Conclusion(inquiry, "it was interrupted").explanation(), interrupted=True)
+        return Conclusion(inquiry, None).explanation()
+    finally:
+        remove_tree(scratch)
+
+
+def _without_trials(baseline: Record, candidate: Record, comparison: Comparison, budget: Budget) -> Explanation | None:
+    names = baseline.info.name, candidate.info.name
+    first = first_divergence(baseline, candidate)
+    if comparison.verdict == "identical":
+        cleared = tuple(map(change_of, comparison.folded))
+        return Explanation(
+            "identical", "Every digest is equal, so there is nothing to explain.", *names, cleared=cleared
+        )
+    if first is None:
+        summary = f"There is no divergence to explain, yet the runs are not identical: {comparison.reason}."
+        return Explanation("unexplained", summary, *names, fix=("record both runs to their end, at one level",))
+    if not candidate.info.command:
+        return Explanation(
+            "unexplained",
+            "The candidate was recorded in a notebook or at a prompt, so no command repeats it.",
+            *names,
+            remaining=tuple(untested(suspect, "not tried") for suspect in comparison.suspects),
+            fix=("move the code into a script, and record it: reprotrack run -- python script.py",),
+        )
+    if budget.steps is not None and budget.steps <= first.step:
+        raise ReprotrackError(
+            f"the runs first differ in step {first.step}, which {budget.steps} steps do not reach. "
+            f"Give at least {first.step + 1}.",
+            "too-few-steps",
+        )
+    return None

@@ -1,0 +1,141 @@
+"""Puts each run's own files before a trial's eyes: from the disk where they are unchanged, else from the record."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from reprotrack.facts.contents import file_value
+from reprotrack.facts.redact import restore_file
+from reprotrack.replay.knob import Depth, Knob
+from reprotrack.replay.recipe import Recipe, Source
+from reprotrack.schema.facts import Fact
+from reprotrack.schema.record import Record
+
+Placed = dict[str, Source | None]  # by path; None leaves the file as it is on disk
+
+_LARGEST_REDACTED = 4 << 20  # of the file whose secrets fill a kept copy
+
+
+def is_file_fact(fact_id: str) -> bool:
+    return fact_id.startswith(("file.", "code."))
+
+
+def listed_in(fact: Fact | None, key: str) -> list[str]:
+    """A list of texts in a fact's detail; empty if somebody else wrote something else there."""
+    try:
+        found = json.loads(fact.detail.get(key, "[]")) if fact else []
+    except (ValueError, RecursionError):
+        return []
+    return [item for item in found if isinstance(item, str) and "\0" not in item] if isinstance(found, list) else []
+
+
+def with_files(recipe: Recipe, placed: Mapping[str, Source | None]) -> Recipe:
+    files = {**recipe.files, **placed}
+    for path, source in placed.items():
+        if source and path.endswith(".py"):
+            # Python trusts bytecode whose source has the same size and second of change.
+            folder, name = os.path.split(path)
+            stale = os.path.join(glob.escape(folder), "__pycache__", f"{glob.escape(name[:-3])}.*.pyc")
+            files.update(dict.fromkeys(glob.glob(stale), Source(None)))
+    return replace(recipe, files={path: source for path, source in files.items() if source})
+
+
+class Files:
+    def __init__(self, baseline: Record, candidate: Record, cwd: str, copies: Path, environ: Mapping[str, str]) -> None:
+        """`copies` is a scratch folder for kept files with their secrets filled in."""
+        self._baseline, self._candidate, self._cwd = baseline, candidate, cwd
+        self._copies, self._environ = copies, environ
+        self._found: dict[tuple[str, str | None], Placed | None] = {}
+        self.shown: dict[tuple[str, str], None] = {}  # (path, where its content comes from)
+        self.missing_secrets: set[str] = set()
+        self.lost: list[str] = []  # the candidate's files that are neither unchanged nor kept
+
+    def path(self, fact_id: str) -> str:
+        return os.path.normpath(os.path.join(self._cwd, fact_id.partition(".")[2].replace("\0", "")))
+
+    def of_candidate(self) -> Placed:
+        """What it read is put back. What it only wrote is taken away, lest a trial resume from it."""
+        info, facts = self._candidate.info, self._candidate.facts
+        outputs = [os.path.normpath(path) for path in listed_in(facts.get("files.written"), "paths")]
+        moved = (os.path.join(self._cwd, path.removeprefix(info.cwd.rstrip("/") + "/")) for path in outputs)
+        placed: Placed = {path: Source(None) for path in moved if os.path.isfile(path) and not path.startswith("/dev/")}
+        for fact in facts.values():
+            if is_file_fact(fact.id) and not self._of_another_rank(fact):
+                found = self._place(self._candidate, fact)
+                placed.update(found or {self.path(fact.id): None})
+                self.lost += [fact.id] * (found is None)
+        return placed
+
+    def knob(self, fact_id: str, base: Recipe) -> Knob | str | None:
+        """A text says why there is no knob. None: the disk already has the file, so something else decides its use."""
+        old, new, path = self._baseline.facts.get(fact_id), self._candidate.facts.get(fact_id), self.path(fact_id)
+        name = fact_id.partition(".")[2]
+        if old is None:
+            hidden: Placed = {path: Source(None)}
+            return Knob(fact_id, Depth.PRESENCE, lambda recipe: with_files(recipe, hidden), f"remove or rename {name}")
+        placed = self._place(self._baseline, old)
+        if placed is None:
+            return (
+                f"the baseline's version is gone and was not kept ({old.detail.get('not_kept', 'not on this machine')})"
+            )
+        if new is None and placed[path] is None and path not in base.files:
+            return None
+        kept = self._baseline.folder / old.detail.get("kept", "")
+        copy = f"; a copy is in {kept}" if placed[path] and kept.is_file() else ""
+        fix = f"restore {name} as the baseline had it{copy}"
+        return Knob(fact_id, Depth.ROOT if new else Depth.PRESENCE, lambda recipe: with_files(recipe, placed), fix)
+
+    def named_by(self, fact_id: str) -> Iterator[str]:
+        """The files of the baseline alone that this fact names there and not in the candidate. They go back with it."""
+        old, new = (self._text(record, fact_id) for record in (self._baseline, self._candidate))
+        for other in self._baseline.facts.keys() - self._candidate.facts.keys() if old else ():
+            if is_file_fact(other):
+                name = re.escape(os.path.basename(other.partition(".")[2]).removesuffix(".py").removesuffix(".yaml"))
+                pattern = re.compile(rf"(?<![\w-]){name}(?![\w-])")
+                if pattern.search(old) and not pattern.search(new):
+                    yield other
+
+    def _text(self, record: Record, fact_id: str) -> str:
+        fact = record.facts.get(fact_id)
+        if fact and is_file_fact(fact_id):
+            return "" if fact.category == "data" else (record.kept_file(fact) or b"").decode(errors="replace")
+        return (fact and fact.value) or ""
+
+    def _of_another_rank(self, fact: Fact) -> bool:
+        return "@" in fact.id and fact.id.rpartition("@")[0] in self._candidate.facts
+
+    def _place(self, record: Record, fact: Fact) -> Placed | None:
+        key = fact.id, fact.value
+        if key not in self._found or self._found[key] is None:
+            self._found[key] = self._look_for(record, fact)
+        return self._found[key]
+
+    def _look_for(self, record: Record, fact: Fact) -> Placed | None:
+        path, code = self.path(fact.id), fact.category == "code"
+        if fact.value is None or file_value(path, source=code) == fact.value:
+            return {path: None} if fact.value else None
+        if (content := record.kept_file(fact)) is not None:
+            self.shown[path, str(record.folder / fact.detail["kept"])] = None
+            return {path: Source(str(self._copy(content, path, redacted="redacted" in fact.detail)))}
+        original = os.path.normpath(os.path.join(record.info.cwd, fact.id.partition(".")[2])).replace("\0", "")
+        if original != path and file_value(original, source=code) == fact.value:
+            self.shown[path, original] = None
+            return {path: Source(original, link=not code)}
+        return None
+
+    def _copy(self, content: bytes, path: str, *, redacted: bool) -> Path:
+        if redacted:
+            readable = os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _LARGEST_REDACTED
+            content, missing = restore_file(content, Path(path).read_bytes() if readable else None, path, self._environ)
+            self.missing_secrets.update(missing)
+        self._copies.mkdir(exist_ok=True)
+        copy = self._copies / str(len(self.shown))
+        copy.write_bytes(content)
+        copy.chmod(0o700 if content.startswith(b"#!") else 0o600)
+        return copy

@@ -1,0 +1,47 @@
+"""Gives a folder's entries in the order that a recorded run got them. File systems promise no order."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+
+class Listing:
+    """Stands in for what `os.scandir` returns."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __enter__(self) -> Listing:
+        return self
+
+    def close(self, *_: object) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
+def order_listings(orders: dict[str, list[str]]) -> None:
+    ranks = {folder: {name: rank for rank, name in enumerate(names)} for folder, names in orders.items()}
+
+    def ordered(original: Callable[[Any], Any], kind: Callable[[list[Any]], Any], path: Any = None) -> Any:
+        known = None if isinstance(path, int) else ranks.get(os.path.abspath(os.fsdecode(path or ".")))
+        if known is None:
+            return original(path)
+        entries = list(original(path))
+        return kind(sorted(entries, key=lambda e: known.get(os.fsdecode(getattr(e, "name", e)), len(known))))
+
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # Python 3.10 keeps its own copies
+    for name, kind in (("listdir", list), ("scandir", Listing)):
+        patch = partial(ordered, getattr(os, name), kind)
+        for owner in filter(None, (os, accessor)):
+            setattr(owner, name, patch)
