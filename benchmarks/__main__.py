@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+
+SECTIONS = ("kernels", "steps", "startup", "records")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure what recording costs.")
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each variant takes its turn")
+    parser.add_argument("--only", default="", help="only the workloads of `steps` whose name has this text")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section named {unknown.pop()}")
+
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(
+        f"{gpu}, {torch.get_num_threads()} CPU threads, torch {torch.__version__}, Python {platform.python_version()}"
+    )
+    print("Each figure is a median, with the lowest and highest round in brackets.")
+    for section in options.sections or SECTIONS:
+        importlib.import_module(f"benchmarks.{section}").run(options)
+
+
+main()

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import reprotrack
+from tests.support.loops import PLANTED, STEPS, Data, check_loop, network, state, train
+
+
+class Broken(nn.Module):
+    """Has a graph break of its own, so that modules also run between graphs."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.first(x).sin()
+        torch._dynamo.graph_break()
+        return self.second(x).cos()
+
+
+def whole_model(data, backend):
+    model = network(data)
+    return train(data, model, forward=torch.compile(model, backend=backend, fullgraph=True))
+
+
+def in_place(data, backend):
+    model = Broken().to(data.device)
+    model.compile(backend=backend)
+    return train(data, model)
+
+
+def one_block(data, backend):
+    return train(data, nn.Sequential(torch.compile(Broken(), backend=backend), network(data)).to(data.device))
+
+
+def whole_step(data, backend):
+    model = nn.Sequential(Broken(), Broken()).to(data.device)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @torch.compile(backend=backend)
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for number in range(STEPS):
+        step(data(number))
+    return state(model)
+
+
+def check_compiled(loop, backend, device="cpu"):
+    compilations = []
+
+    def counted(data):
+        torch._dynamo.reset()
+        counters.clear()
+        result = loop(data, backend)
+        compilations.append((counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())))
+        return result
+
+    assert check_loop(counted, device=device)["step"] == PLANTED
+    assert compilations[0][0] > 0
+    assert compilations == [compilations[0]] * 4, "recording changed the graphs or their breaks"
+    counters.clear()
+
+
+@pytest.mark.filterwarnings("error:.*global hooks.*")
+@pytest.mark.parametrize("loop", [whole_model, in_place, one_block, whole_step])
+def test_recording_adds_no_graph_and_no_break(loop):
+    check_compiled(loop, "aot_eager")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_inductor(device):
+    check_compiled(whole_model, "inductor", device)
+
+
+def test_inference_inside_a_compiled_function_is_never_identical():
+    for name, planted in (("a", None), ("b", 0)):
+        with reprotrack.record(out=name, mlflow=False), torch.no_grad():
+            torch._dynamo.reset()
+            torch.manual_seed(0)
+            model = nn.Linear(8, 8)
+            model(torch.ones(8))
+            torch.compile(lambda x, model=model: model(x) + 1, backend="eager")(Data(planted=planted)(0))
+    assert reprotrack.compare("a", "b").verdict == "inconclusive"
