@@ -137,17 +137,20 @@ class TracePair:
     def unequal_pairs(self, start: int = 0, stop: int | None = None) -> Iterator[StepPair]:
         steps = self.unequal_steps()
         for number in steps[(steps >= start) & (steps < (self.end if stop is None else stop))]:
-            pair = self.step(int(number))
-            a, b = (step.outline.identities[step.outline.judged] for step in (pair.a, pair.b))
-            if np.array_equal(a, b) and len(pair.left) == len(pair.a.outline) and not len(pair.differing):
-                raise DamagedRecord(
-                    f"{self.a.trace.path} or {self.b.trace.path}",
-                    f"the hash of step {number} is not that of its digests",
-                )
-            yield pair
+            yield self.step(int(number))
+
+    def _check_hashes(self, a: Step, b: Step) -> None:
+        """Hashes decide which steps are opened at all, so one that contradicts its digests spoils the whole record."""
+        x, y = a.outline.judged, b.outline.judged
+        same = np.array_equal(a.digests[x], b.digests[y])
+        same = same and np.array_equal(a.outline.identities[x], b.outline.identities[y])
+        if same != (a.trace.steps["hash"][a.number] == b.trace.steps["hash"][b.number]):
+            problem = f"the hash of step {a.number} is not that of its digests"
+            raise DamagedRecord(f"{a.trace.path} or {b.trace.path}", problem)
 
     def _align(self, number: int) -> StepPair:
         a, b = self.a[number], self.b[number - self.offset]
+        self._check_hashes(a, b)
         left, right = self._match(a.outline, b.outline)
         unequal = a.digests[left] != b.digests[right]
         if len(left) < max(len(a.outline), len(b.outline)) and unequal.any():
