@@ -81,7 +81,7 @@ _VARIABLES: dict[str, Kind] = {
     "ONEDNN_* DNNL_* MKLDNN_* TORCH_MKLDNN_*": _variable("selects oneDNN's kernels", 0.8, "cpu kernel", ops=_BLAS),
     "MKL_CBWR MKL_ENABLE_INSTRUCTIONS MKL_DEBUG_CPU_TYPE": _variable("selects MKL's kernels", 0.8, "cpu kernel"),
     "MKL_* OMP_* GOMP_* KMP_*": _variable("tunes the CPU's thread pool or MKL", 0.3, "cpu kernel"),
-    "OPENBLAS_* BLIS_* NPY_* NUMBA_*": _variable("selects numpy's kernels", 0.5, "kernel", on="input watch"),
+    "OPENBLAS_* BLIS_* NVPL_* NPY_* NUMBA_*": _variable("selects numpy's kernels", 0.5, "kernel", on="input watch"),
     "NVIDIA_TF32_OVERRIDE TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": _variable(
         "switches TF32 on or off", 0.9, "cuda kernel", ops=_BLAS
     ),
@@ -100,7 +100,9 @@ _VARIABLES: dict[str, Kind] = {
     "TORCHINDUCTOR_* TORCHDYNAMO_* TORCH_COMPILE_* PYTORCH_JIT*": _variable(
         "changes what is compiled, and how", 0.6, "kernel", ops="compile"
     ),
-    "TORCH_* PYTORCH_* ATEN_* FBGEMM_* XLA_* JAX_* TF_*": _variable("tunes the framework", 0.3, "kernel"),
+    "TORCH_* PYTORCH_* ATEN_* FBGEMM_* XLA_* JAX_* TF_DETERMINISTIC_* TF_ENABLE_*": _variable(
+        "tunes the framework", 0.3, "kernel"
+    ),
     "LD_PRELOAD LD_LIBRARY_PATH DYLD_* GLIBC_TUNABLES": _variable("decides which native code is loaded", 0.6, "kernel"),
     "PYTHONHASHSEED": _variable("decides the order of sets of strings", 0.35, on=_RANDOM),
     "PYTHONPATH PYTHONNOUSERSITE PYTHONSAFEPATH": _variable("decides where imports are found", 0.4),
@@ -160,7 +162,7 @@ _FACTS: dict[str, Kind] = {
     "package.torch": _installed("holds the kernels", 0.9, "kernel"),
     "package.nvidia-* package.cupy* package.triton": _installed("holds GPU code", 0.5, "cuda kernel"),
     "package.numpy package.scipy package.pandas package.pillow package.torchvision": _installed("prepares data", 0.6),
-    "package.reprotrack": _installed("only records", 0.0, "harmless"),
+    "package.reprotrack package.xxhash": _installed("only records", 0.0, "harmless"),
     "package.*": _installed("is a package that was imported", 0.3),
     "installed.* conda.*": _installed("is the version that the package manager lists", 0.02, "harmless"),
     "python.executable": _kind("environment", "brings its own packages", "interpreter", 0.4),

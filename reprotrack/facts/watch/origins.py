@@ -63,10 +63,12 @@ def caller() -> FrameType | None:
     return None
 
 
-def direct_caller() -> FrameType | None:
-    """The innermost frame that is not a hook's."""
+def direct_caller(*through: str) -> FrameType | None:
+    """The innermost frame that is neither a hook's nor in one of the modules named."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_HOOKS):
+    while frame is not None and (
+        frame.f_globals.get("__name__") in through or frame.f_code.co_filename.startswith(_HOOKS)
+    ):
         frame = frame.f_back
     return frame
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from reprotrack.facts.watch.origins import caller, file_of, origin
+from reprotrack.facts.watch.origins import direct_caller, file_of, origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,9 +14,20 @@ if TYPE_CHECKING:
     from reprotrack.facts.watch.patches import Patches
 
 
+def _without_launcher(environment: dict[str, str]) -> dict[str, str]:
+    """`reprotrack run` puts a folder of its own on PYTHONPATH."""
+    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+    kept = [entry for entry in entries if origin(entry) != "reprotrack"]
+    if not kept:
+        del environment["PYTHONPATH"]
+    elif kept != entries:
+        environment["PYTHONPATH"] = os.pathsep.join(kept)
+    return environment
+
+
 def present_environment() -> dict[str, str]:
     raw = dict(getattr(os.environ, "_data", os.environ))  # one step, while other threads may set variables
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
+    return _without_launcher({os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()})
 
 
 def _first_environment() -> dict[str, str]:
@@ -28,7 +39,7 @@ def _first_environment() -> dict[str, str]:
         return present_environment()
     first = {name: value for name, equals, value in entries if name and equals}
     # setproctitle overwrites this memory.
-    return first if "PATH" in first else present_environment()
+    return _without_launcher(first) if "PATH" in first else present_environment()
 
 
 def _never() -> bool:
@@ -78,5 +89,5 @@ class VariableWatcher:
 
 
 def _place() -> tuple[str, int]:
-    frame = caller()
+    frame = direct_caller("os", "collections.abc", "_collections_abc", "posixpath", "ntpath")
     return file_of(frame), frame.f_lineno if frame else 0
