@@ -14,7 +14,7 @@ from reprotrack.schema.trace_format import ENDS_STEP, HAS_LOSS
 from reprotrack.store import keys
 from reprotrack.store.tracking import Point
 
-EVERY_STEP_UNTIL = 5000
+EVERY_STEP_UNTIL = 2000
 POINTS_PER_DOUBLING = 500  # from then on
 MARKED_CHANGES = 200  # steps at which a divergence begins or ends are logged too, up to this many
 _HASH_BITS = 48  # a metric is a double, and the UI shows this many in full
@@ -75,7 +75,6 @@ class Deltas(_Series):
         super().__init__(record, key)
         self._baseline = baseline.traces[key]
         self._baseline_is_final = baseline.info.status != "running"
-        self._same_coverage = baseline.info.level == record.info.level
         self._growth = Growth(TracePair(baseline, record, key))
         self._differs = False
         self._changes = self._differing = self._max_ulp = 0
@@ -86,14 +85,15 @@ class Deltas(_Series):
         end = self._next = min(_settled(self._trace, final), _settled(self._baseline, self._baseline_is_final))
         steps = np.arange(start, end)
         sampled = is_sampled(steps)
-        unequal = self._trace.steps["hash"][start:end] != self._baseline.steps["hash"][start:end]
+        ours, theirs = self._trace.steps[start:end], self._baseline.steps[start:end]
+        unequal, same_coverage = ours["hash"] != theirs["hash"], ours["sites"] == theirs["sites"]
         loss_ulps, has_loss = self._growth.loss_ulps(start, end)
         for at, step in enumerate(steps.tolist()):
             was_differing = self._differs
             ulp: int | None = None
             if not unequal[at]:
                 self._differs, ulp = False, 0
-            elif sampled[at] or not (self._differs and self._same_coverage):
+            elif sampled[at] or not (self._differs and same_coverage[at]):
                 # Between the samples of a lasting divergence, unequal hashes are proof enough.
                 found = next(self._growth.points(step, step + 1))
                 self._differs, ulp = found.differs, found.max_ulp

@@ -48,7 +48,7 @@ def stored_files(store: Store, run_id: str, root: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     folders = [root]
     for folder in folders:
-        with store.request():
+        with store.request(requests=2):
             listing = store.client.list_artifacts(run_id, folder)
         for item in listing:
             name = item.path.removeprefix(f"{root}/")
@@ -79,17 +79,17 @@ def download(store: Store, run: RunSummary, cwd: Folder = None) -> Record:
 
     scratch = Path(tempfile.mkdtemp(prefix=f".{name}-", dir=target.parent))
     try:
-        _fetch(store, run, scratch / "download", where).rename(scratch / name)
-        _verify(scratch / name, run, where)
-        write_receipt(scratch / name, receipt_for(store.uri, run))
+        fetched = _fetch(store, run, scratch, where)
+        _verify(fetched, run, where)
+        write_receipt(fetched, receipt_for(store.uri, run))
         with suppress(OSError):  # another process was faster, with the same files
-            os.rename(scratch / name, target)
+            os.rename(fetched, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return open_record(target)
 
 
-def _fetch(store: Store, run: RunSummary, into: Path, where: str) -> Path:
+def _fetch(store: Store, run: RunSummary, scratch: Path, where: str) -> Path:
     assert run.run_id
     base = run.tags.get(keys.ARTIFACTS, "")
     if base not in ("", f"reprotrack/{run.id}") or not re.fullmatch("[0-9a-f]{32}", run.id):
@@ -103,20 +103,22 @@ def _fetch(store: Store, run: RunSummary, into: Path, where: str) -> Path:
             "no-artifacts",
         )
     _check_sizes(sizes, where)
-    if sum(sizes.values()) > shutil.disk_usage(into.parent).free:
+    if sum(sizes.values()) > shutil.disk_usage(scratch).free:
         raise ReprotrackError(
-            f"{where} needs {sum(sizes.values()):,} bytes, more than is free in {into.parent.parent}. "
+            f"{where} needs {sum(sizes.values()):,} bytes, more than is free in {scratch.parent}. "
             "Free some space, or set REPROTRACK_HOME.",
             "no-space",
         )
-    into.mkdir()
+    landing, folder = scratch / "landing", scratch / "record"
+    landing.mkdir()
     for name, size in sizes.items():
-        with store.request(size=size, metrics=200):
-            store.client.download_artifacts(run.run_id, f"{root}/{name}", str(into))
-        path = into / root / name
-        if not path.is_file() or (size and path.stat().st_size != size):
-            raise DamagedRecord(where, f"{name} does not have the size that the store lists")
-    return into / root
+        with store.request(size=size, requests=3):
+            fetched = Path(store.client.download_artifacts(run.run_id, f"{root}/{name}", str(landing)))
+        if not fetched.is_file() or fetched.stat().st_size > (size or size_limit(name) or 0):
+            raise DamagedRecord(where, f"{name} is not the file that the store lists")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        fetched.rename(folder / name)
+    return folder
 
 
 def _check_sizes(sizes: dict[str, int], where: str) -> None:

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from reprotrack.store.location import sqlite_uri
 
 _MIGRATION_SECONDS = 300
@@ -22,6 +20,8 @@ _QUIET_SECONDS = 15
 @contextmanager
 def creation_lock() -> Iterator[None]:
     """MLflow builds a new database's tables without a lock, and of two builders one fails."""
+    from filelock import FileLock
+
     user = os.getuid() if hasattr(os, "getuid") else ""
     with ExitStack() as stack:
         with suppress(OSError):  # without a temporary folder, or behind a stuck process, go on unlocked

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from reprotrack.errors import ReprotrackError
@@ -62,6 +62,10 @@ class Patience:
 
     def _lateness(self) -> float:
         return max(0.0, time.monotonic() - self._pending[0]) / self._pending[1] if self._pending else 0.0
+
+
+def waiting(patience: Patience | None, uri: str, expected: float) -> AbstractContextManager[None]:
+    return patience.waiting(uri, expected) if patience else nullcontext()
 
 
 def within_patience(work: Callable[[Patience], T], uri: str) -> T:

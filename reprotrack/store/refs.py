@@ -54,6 +54,8 @@ def resolve(
         record = open_record(path)
         if before is None or record.info.id != before.id:
             return record
+        if path.name != text:  # a bare word can also be the name of an earlier run
+            raise ReprotrackError(f"{text} is the run itself. Give an earlier run as its baseline.", "unknown-run")
 
     tell = tell or (lambda line: None)
     local = [run for run in local_runs(cwd) if before is None or run.id != before.id]
@@ -79,9 +81,8 @@ def resolve(
         except ReprotrackError as error:
             if not any(run.folder for run in matches):
                 if isinstance(error, StoreError):
-                    raise ReprotrackError(
-                        f'no run named "{text}" is on this machine, and {error.message}', error.slug
-                    ) from None
+                    problem = f'no run named "{text}" is on this machine, and {error.message}'
+                    raise ReprotrackError(f"{problem} {_suggestion(text, names)}".strip(), error.slug) from None
                 raise
             tell(f'"{text}" was looked up on this machine alone: {error}')
     matches = [run for run in matches if run.folder or run.run_id]
@@ -192,14 +193,18 @@ def _label(run: RunSummary, prefix: str = "") -> str:
     return f"{shown[: max(8, len(prefix) + 4)]} ({when})"
 
 
+def _suggestion(text: str, names: list[str]) -> str:
+    by_lower_case = {name.lower(): name for name in names if name != text}
+    close = get_close_matches(text.lower(), by_lower_case, 1)
+    return f'Did you mean "{by_lower_case[close[0]]}"?' if close else ""
+
+
 def _unknown(text: str, path: Path, names: list[str], uri: str | None, cwd: Folder) -> ReprotrackError:
-    if os.path.exists(path):
+    if os.path.exists(path) and not os.path.lexists(path / RUN_FILE):
         return ReprotrackError(
             f"{text} is not a run folder: it has no {RUN_FILE}. `reprotrack list` shows the recorded runs.",
             "not-a-run",
         )
-    by_lower_case = {name.lower(): name for name in names if name != text}
-    close = get_close_matches(text.lower(), by_lower_case, 1)
-    advice = f'Did you mean "{by_lower_case[close[0]]}"?' if close else "`reprotrack list` shows the recorded runs."
+    advice = _suggestion(text, names) or "`reprotrack list` shows the recorded runs."
     places = f"{home(cwd)}" + (f" or {location.public_uri(uri)}" if uri else "")
     return ReprotrackError(f'no run named "{text}" in {places}. {advice}', "unknown-run")

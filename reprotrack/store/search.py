@@ -31,11 +31,21 @@ def search_runs(
 def recorded_runs(
     store: Store, filter: str | None = None, experiments: Sequence[str] | None = None, *, limit: int | None = None
 ) -> list[RunSummary]:
-    clauses = [f"{keys.tag(keys.ID)} != ''"]
-    if filter and filter.strip():
-        _check_filter(filter)
-        clauses.insert(0, filter)
-    return [summarize(run) for run in store.runs(" AND ".join(clauses), experiments, limit=limit)]
+    from mlflow.exceptions import MlflowException
+
+    has_record = f"{keys.tag(keys.ID)} != ''"
+    if not (filter and filter.strip()):
+        return [summarize(run) for run in store.runs(has_record, experiments, limit=limit)]
+    try:
+        return [summarize(run) for run in store.runs(f"{filter} AND {has_record}", experiments, limit=limit)]
+    except MlflowException as error:
+        if error.error_code != "INVALID_PARAMETER_VALUE":
+            raise
+        raise ReprotrackError(
+            f"MLflow cannot read the filter {filter!r}: {' '.join(error.message.split()).rstrip('.')}. "
+            "Write it like \"tags.reprotrack.verdict = 'diverged' and params.config.seed = '0'\".",
+            "bad-filter",
+        ) from None
 
 
 def summarize(run: Run) -> RunSummary:
@@ -59,20 +69,6 @@ def summarize(run: Run) -> RunSummary:
 
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 15 else None
-
-
-def _check_filter(filter: str) -> None:
-    from mlflow.exceptions import MlflowException
-    from mlflow.utils.search_utils import SearchUtils
-
-    try:
-        SearchUtils.parse_search_filter(filter)
-    except MlflowException as error:
-        raise ReprotrackError(
-            f"MLflow cannot read the filter {filter!r}: {error.message.rstrip('.')}. "
-            "Write it like \"tags.reprotrack.verdict = 'diverged' and params.config.seed = '0'\".",
-            "bad-filter",
-        ) from None
 
 
 def _experiment_id(store: Store, experiment: str) -> str:

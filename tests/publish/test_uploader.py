@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from reprotrack.publish.push import push
+from reprotrack.publish.upload import Upload
+from reprotrack.store import keys
+from tests.support.commands import environment, write
+from tests.support.live import LiveRun
+from tests.support.servers import dead_server, wait_for
+from tests.support.tracked import history, run_folder, stored_run, stored_runs
+
+
+@pytest.fixture
+def trainer():
+    """A process that stands for the training, to be killed."""
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
+        yield process
+        process.kill()
+
+
+def test_curves_appear_while_it_trains_and_all_is_there_when_finish_returns():
+    for module in ("json", "random", "mlflow", "numpy", "sitecustomize"):
+        write(f"{module}.py", "import os; os._exit(9)")
+    run_folder("base", 10)
+    descriptors = psutil.Process().num_fds()
+    run = LiveRun("new", baseline="base", off=[2], env={"PYTHONPATH": f".:{os.getcwd()}"}).train(4)
+    run_id = run.run_id()
+    wait_for(lambda: history(run_id, keys.DIFFERING_STEPS) == [(0, 0), (1, 0), (2, 1), (3, 1)], what="live deltas")
+
+    live = stored_run(run_id)
+    assert live.info.status == "RUNNING" and live.data.params == {"config.optim.lr": "0.1"}
+    assert {"loss", keys.STEP_HASH, keys.ULP, keys.MAX_ULP_SO_FAR} <= set(live.data.metrics)
+    (uploader,) = run.uploaders()
+    assert os.getsid(uploader.pid) == uploader.pid and uploader.nice() > psutil.Process().nice()
+    if sys.platform == "linux":
+        assert not {os.readlink(f"/proc/self/fd/{number}") for number in (1, 2)} - {os.devnull} & {
+            os.readlink(path) for path in Path(f"/proc/{uploader.pid}/fd").iterdir() if path.is_symlink()
+        }
+
+    told = run.train(6).finish()
+    done = stored_run(run_id)
+    assert told.startswith("DIVERGED  base → new") and f"{run_id}/artifacts/report.html" in told
+    assert (done.info.status, done.data.tags[keys.VERDICT]) == ("FINISHED", "diverged")
+    assert [step for step, _ in history(run_id, "loss")] == list(range(10))
+    assert run.warnings == [] and run.upload.finish() == []
+    wait_for(lambda: not psutil.pid_exists(uploader.pid), what="the uploader's end")
+    assert not (run.folder / ".mlflow-pipe").exists()
+    assert psutil.Process().num_fds() <= descriptors + 2  # this process's own connections to the store
+
+
+def test_a_missing_baseline_is_told_at_once_and_again_at_the_end():
+    run_folder("base")
+    run = LiveRun("new", baseline="bsae")
+    wait_for(lambda: run.warnings, what="a warning")
+    assert 'Did you mean "base"?' in run.warnings[0]
+    assert "NOT COMPARED" in run.train(2).finish()
+    assert stored_run(run.run_id()).info.status == "FINISHED"
+
+
+def test_without_mlflow_it_only_compares():
+    run_folder("base", 3)
+    run = LiveRun("base", baseline="base", mlflow=False).train(3)
+    assert run.finish().startswith("IDENTICAL")
+    assert not Path("mlflow.db").exists() and not (run.folder / "mlflow.json").exists()
+
+
+def test_a_killed_run_does_not_stay_running(trainer):
+    run = LiveRun("doomed", pid=trainer.pid).train(3)
+    run_id = run.run_id()
+    trainer.kill()
+    wait_for(lambda: stored_run(run_id).info.status == "KILLED", what="the end of the run")
+    assert stored_run(run_id).data.tags[keys.INCOMPLETE] == "it was killed" and len(history(run_id, "loss")) == 3
+    wait_for(lambda: not run.uploaders(), what="the uploader's end")
+
+
+def test_a_run_killed_with_its_uploader_is_ended_by_the_next_upload(trainer):
+    run = LiveRun("doomed", pid=trainer.pid).train(3)
+    run_id = run.run_id()
+    run.uploaders()[0].kill()
+    assert "the uploader died" in "".join(run.upload.finish())
+    trainer.kill()
+    trainer.wait()
+    assert stored_run(run_id).info.status == "RUNNING"
+    LiveRun("next").train(1).finish()
+    assert stored_run(run_id).info.status == "KILLED"
+    assert push(run.folder) == run_id and len(history(run_id, "loss")) == 3
+
+
+def test_with_the_server_down_the_verdict_still_comes_and_no_process_stays():
+    run_folder("base", 3)
+    with dead_server() as url:
+        run = LiveRun("new", baseline="base", env={"MLFLOW_TRACKING_URI": url}).train(3)
+        wait_for(lambda: any("Recording goes on" in line for line in run.warnings), what="a warning")
+        told = run.finish()
+    assert told.startswith("IDENTICAL") and "NOT UPLOADED" in told and told.endswith(f"reprotrack push {run.folder}")
+    wait_for(lambda: not run.uploaders(), what="the uploader's end")
+
+
+def test_sixteen_runs_at_once_on_a_fresh_store_all_arrive(tmp_path):
+    environ = environment({"XDG_CACHE_HOME": tmp_path / "empty cache"})
+    uploads = [Upload(run_folder(f"run{number}", 20), environ=environ) for number in range(16)]
+    for upload in uploads:
+        upload.start()
+    told = [line for upload in uploads for line in upload.finish()]
+    assert not [line for line in told if "warning" in line]
+    runs = stored_runs()
+    assert sorted(run.info.run_name for run in runs) == sorted(f"run{number}" for number in range(16))
+    assert {(run.info.status, run.info.experiment_id, len(history(run.info.run_id, "loss"))) for run in runs} == {
+        ("FINISHED", "1", 20)
+    }
