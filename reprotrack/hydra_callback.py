@@ -177,7 +177,7 @@ class Reprotrack(Callback):
 
 
 def _watch_job_exits() -> None:
-    """`on_job_end` does not fire on `sys.exit` or Ctrl-C. Hydra runs each job inside `env_override`, which does see them."""
+    """`on_job_end` does not fire on `sys.exit` or Ctrl-C. The `env_override` around each job does see them."""
     env_override = hydra_jobs.env_override
 
     class Watched:

@@ -13,7 +13,8 @@ from typing import Any
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 _OURS = re.compile(r"\+{0,2}reprotrack(\.[^=]*)?=")
-_original = ConfigLoaderImpl.load_configuration
+# Launchers make Hydra run this file again, in the same namespace.
+_original = getattr(ConfigLoaderImpl.load_configuration, "without_reprotrack", ConfigLoaderImpl.load_configuration)
 
 
 def _load_configuration(self: Any, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -31,5 +32,5 @@ def _is_sweep(run_mode: Any, *args: Any, **kwargs: Any) -> bool:
     return run_mode.name == "MULTIRUN"
 
 
-if _original.__name__ != "_load_configuration":
-    ConfigLoaderImpl.load_configuration = _load_configuration  # type: ignore[method-assign]
+_load_configuration.without_reprotrack = _original  # type: ignore[attr-defined]
+ConfigLoaderImpl.load_configuration = _load_configuration  # type: ignore[method-assign]

@@ -1,8 +1,8 @@
 """Where torch calls the recorder.
 
-Module calls are seen by wrapping `Module._call_impl`, not through forward hooks: those switch off the transformer's fast
-path, make `torch.compile` warn, and stay in pickles. A wrapper drops its own frame from tracebacks, and does nothing
-while Dynamo traces it.
+Module calls are seen by wrapping `Module._call_impl`, not through forward hooks: those switch off the transformer's
+fast path, make `torch.compile` warn, and stay in pickles. A wrapper drops its own frame from tracebacks, and does
+nothing while Dynamo traces it.
 """
 
 from __future__ import annotations

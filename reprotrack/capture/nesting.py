@@ -35,26 +35,24 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     return []
 
 
-def find_tensors(tap: Tap, value: Any, tensor_type: Any, out: list[tuple[Tap, Any]], *, objects: bool = False) -> None:
+def find_tensors(
+    tap: Tap,
+    value: Any,
+    tensor_type: Any,
+    out: list[tuple[Tap, Any]],
+    *,
+    objects: bool = False,
+    above: tuple[int, ...] = (),
+) -> None:
     """Appends (tap, tensor) pairs. With `objects`, the attributes of an instance of any other class count too."""
-    path: set[int] = set()
-
-    def visit(tap: Tap, value: Any) -> None:
-        if isinstance(value, tensor_type):
-            out.append((tap, value))
-        elif type(value) not in _LEAVES and id(value) not in path:
-            if len(path) == DEPTH:
-                raise TooDeep
-            children = _children(value)
-            if objects and not children and not callable(value) and type(getattr(value, "__dict__", None)) is dict:
-                children = [(f".{name}", item) for name, item in vars(value).items() if isinstance(item, tensor_type)]
-            path.add(id(value))
-            for name, child in children:
-                if type(child) not in _LEAVES:
-                    visit(tap.part(name), child)
-            path.discard(id(value))
-
-    try:
-        visit(tap, value)
-    finally:
-        del visit  # it refers to itself, and the cycle would keep `out`'s tensors alive until the next collection
+    if isinstance(value, tensor_type):
+        out.append((tap, value))
+    elif type(value) not in _LEAVES and id(value) not in above:
+        if len(above) == DEPTH:
+            raise TooDeep
+        children = _children(value)
+        if objects and not children and not callable(value) and type(getattr(value, "__dict__", None)) is dict:
+            children = [(f".{name}", item) for name, item in vars(value).items() if isinstance(item, tensor_type)]
+        for name, child in children:
+            if type(child) not in _LEAVES:
+                find_tensors(tap.part(name), child, tensor_type, out, objects=objects, above=(*above, id(value)))

@@ -80,6 +80,11 @@ class Observer:
         return self.recorder is not None
 
     @property
+    def key(self) -> str | None:
+        """This process's trace."""
+        return self._recording.key if self._recording else None
+
+    @property
     def step(self) -> int:
         return self.recorder.block.step if self.recorder else 0
 

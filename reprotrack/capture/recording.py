@@ -59,7 +59,7 @@ def write_lone_facts(folder: Path, witness: Witness) -> None:
 
 class Recording:
     def __init__(self, observer: Observer, witness: Witness, key: str) -> None:
-        self._observer, self._witness, self._folder, self._key = observer, witness, observer.folder, key
+        self._observer, self._witness, self._folder, self.key = observer, witness, observer.folder, key
         run_id, started = read_identity(self._folder)
         self._writer = TraceWriter(self._folder, key, run_id)
         self._broken = False
@@ -93,7 +93,7 @@ class Recording:
         whole = False
         with self._writing():
             whole = self._live() and self._flusher.flush(everything=True)
-        if self._collecting.stop(_FACTS_WAIT) or not facts_path(self._folder, self._key).exists():
+        if self._collecting.stop(_FACTS_WAIT) or not facts_path(self._folder, self.key).exists():
             self._collect()
         with self._writing():
             if whole and self._live():
@@ -101,7 +101,7 @@ class Recording:
             elif self._live():
                 self._writer.flush(tensors=True)
         self._writer.abandon()
-        claims.mark_closed(self._folder, self._key, trained=recorder.trained)
+        claims.mark_closed(self._folder, self.key, trained=recorder.trained)
 
     def disown(self) -> None:
         self.recorder.stopped = True
@@ -135,11 +135,11 @@ class Recording:
                 self._witness.note(fact_id, value)
             facts = self._witness.collect(self._folder)
             if self._live():
-                write_facts(facts_path(self._folder, self._key), facts)
+                write_facts(facts_path(self._folder, self.key), facts)
         except Exception as error:
             if not self._broken:
                 say(f"WARNING: the facts of this run could not be written: {describe(error)} [no-facts]")
-            if not facts_path(self._folder, self._key).exists():
+            if not facts_path(self._folder, self.key).exists():
                 self._broken = self.recorder.stopped = True
             return None
         return min(300, max(2, time.monotonic() - self._began))

@@ -182,9 +182,8 @@ def averaged_copy(data):
 def per_sample_gradients(data):
     model = nn.Linear(8, 8).to(data.device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    per_sample = torch.func.vmap(
-        torch.func.grad(lambda p, x: torch.func.functional_call(model, p, x).square().sum()), (None, 0)
-    )
+    gradient = torch.func.grad(lambda p, x: torch.func.functional_call(model, p, x).square().sum())
+    per_sample = torch.func.vmap(gradient, (None, 0))
     for step in range(STEPS):
         gradients = per_sample({name: p.detach() for name, p in model.named_parameters()}, data(step))
         for name, parameter in model.named_parameters():

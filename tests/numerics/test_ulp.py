@@ -88,6 +88,22 @@ def test_the_kernel_agrees_with_the_reference(dtype, size):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_kernel_agrees_over_the_whole_range_of_16_bit_values(dtype):
+    torch.manual_seed(0)
+    codes = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
+    for other in (codes ^ 3, codes.flip(0), codes[torch.randperm(1 << 16)]):
+        for a, b in zip(codes.view(dtype).split(512), other.view(dtype).split(512), strict=True):
+            got, expected = tensor_difference(a.cuda(), b.cuda()), tensor_difference(a, b)
+            assert (got.differing, got.max_ulp, got.nans) == (expected.differing, expected.max_ulp, expected.nans)
+            assert (got.nonfinite, got.mean_ulp) == (expected.nonfinite, expected.mean_ulp)
+            if expected.max_abs < torch.finfo(torch.float32).max:
+                assert (got.max_abs, got.max_rel) == pytest.approx(
+                    (expected.max_abs, expected.max_rel), rel=1e-6, abs=0
+                )
+
+
+@pytest.mark.cuda
 def test_many_pairs_share_launches():
     from reprotrack.numerics.cuda.differences import Differences
 

@@ -86,7 +86,44 @@ struct Tally {
         if (error > max_rel * scale) max_rel = fmin(error / scale, Real(2));
     }
 
+    // One by one, 16-bit values take more arithmetic than the memory takes time, so they go two to an instruction.
+    // Returns false, having added nothing, at the edges of the range, where the reciprocal or the rules differ.
+    __device__ __forceinline__ bool add_packed(uint4 a, uint4 b) {
+        const u32 left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
+        u32 top = 0, count = 0, farthest = 0, sum = 0;
+        float absolute = 0, relative = 0;
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            const u32 size_a = left[i] & 0x7FFF7FFF, size_b = right[i] & 0x7FFF7FFF, changed = left[i] ^ right[i];
+            const u32 larger = __vmaxu2(size_a, size_b), smaller = __vminu2(size_a, size_b);
+            u32 opposite;  // all ones in a half whose signs differ
+            asm("prmt.b32 %0, %1, 0, 0xBB99;" : "=r"(opposite) : "r"(changed));
+            const u32 ulp = larger - smaller + 2 * (smaller & opposite);
+            top = __vmaxu2(top, larger);
+            count += __vminu2(changed, 0x00010001);
+            farthest = __vmaxu2(farthest, ulp);
+            sum = __dp2a_lo(ulp, 0x0101u, sum);
+#pragma unroll
+            for (u32 shift = 0; shift < 32; shift += 16) {
+                const float x = F::value(left[i] >> shift), y = F::value(right[i] >> shift), error = fabsf(x - y);
+                float reciprocal;  // of zero it is infinite, and fmaxf drops the NaN that follows
+                asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaxf(fabsf(x), fabsf(y))));
+                absolute = fmaxf(absolute, error);
+                relative = fmaxf(relative, error * reciprocal);
+            }
+        }
+        if (max(top >> 16, top & 0xFFFF) >= 0x7C00 || relative > 2) return false;
+        differing = __dp2a_lo(count, 0x0101u, differing);
+        max_ulp = max(max_ulp, max(farthest >> 16, farthest & 0xFFFF));
+        ulp_low += sum;
+        max_abs = fmaxf(max_abs, absolute);
+        max_rel = fmaxf(max_rel, relative);
+        return true;
+    }
+
     __device__ __forceinline__ void add(uint4 a, uint4 b) {
+        if constexpr (WIDTH == 8)
+            if (add_packed(a, b)) return;
         union {
             uint4 whole;
             typename F::Stored part[WIDTH];
