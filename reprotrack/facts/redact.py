@@ -106,6 +106,11 @@ def redact_value(name: str, value: str, *, known: Mapping[str, str] | None = Non
 
 def redact_command(argv: Iterable[str]) -> tuple[str, ...]:
     words = list(argv)
+    _redact_words(words)  # learns the secrets, which may also stand before the word that names them
+    return _redact_words(words)
+
+
+def _redact_words(words: list[str]) -> tuple[str, ...]:
     known = known_secrets()
     redacted = []
     for previous, word in zip(["", *words], words, strict=False):

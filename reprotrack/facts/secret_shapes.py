@@ -60,6 +60,7 @@ _TAKES_DEFAULT = re.compile(r"""(?:(?:get|getenv|setdefault|add_argument|option)
 _QUOTED = re.compile(r"""[rbf]?(?:"((?:[^"\\\n]|\\.){0,4096})"|'((?:[^'\\\n]|\\.){0,4096})')""")
 _BLOCK = re.compile(r"[|>][+-]?\r?\n[ \t]+([^\r\n]{1,4096})")
 _REST_OF_LINE = re.compile(r"(?:[^\s]|[ \t](?![ \t#])){1,4096}")
+_UNTIL_SPACE = re.compile(r"\S{1,4096}")
 _BARE = re.compile(r"""[^\s"'&,;)}<]{1,4096}""")
 
 _CREDENTIAL_FOLDERS = {".aws", ".ssh", ".gnupg", ".kube", ".docker", ".azure", "gcloud", ".kaggle", "secrets"}
@@ -109,10 +110,9 @@ def is_secret(name: str, value: str, *, variable: bool = False) -> bool:
 def secret_spans(text: str, *, code: bool) -> Iterator[Span]:
     """Secrets told by shape or by name. In `code`, only quoted values count: `token = tokens[0]` is none."""
     for match in _TOKENS.finditer(text):
-        # hf_hub_download_with_retries is a name; a token has a digit, or capitals among small letters.
-        if re.search(r"\d|[a-z][A-Z]|AKIA|ASIA", match[0][2:] if match[0][0] != "A" else match[0]) and (
-            not code or re.search(r"[A-Za-z0-9]{12}", match[0])
-        ):
+        # hf_wikitext_103_raw_v1 is a name. A token has digits or mixed case, and a long stretch without a break.
+        is_mixed = re.search(r"\d|[a-z][A-Z]|AKIA|ASIA", match[0])
+        if is_mixed and re.search(r"[A-Za-z0-9]{12}|(?i:secret)", match[0]):
             yield Span(*match.span(), "TOKEN")
     for match in _URL_USER.finditer(text):
         if (match[2] and not is_plain(match[2])) or (match[2] or "").isdigit():
@@ -136,7 +136,8 @@ def _named_spans(text: str, code: bool) -> Iterator[Span]:
         head = len(before) - _NAME_BEFORE.match(before[::-1]).end()  # type: ignore[union-attr]
         name, before = before[head:] + keyword[0], before[:head]
         value = _value_after(text, position, name, before, code)
-        if value and is_secret(name, value[value.lastindex or 0], variable=name.isupper() and not code):
+        variable = name.isupper() and (not code or "env" in before[-20:])
+        if value and is_secret(name, value[value.lastindex or 0], variable=variable):
             start, position = value.span(value.lastindex or 0)
             yield Span(start, position, name)
 
@@ -145,13 +146,15 @@ def _value_after(text: str, position: int, name: str, before: str, code: bool) -
     if link := _ASSIGNS.match(text, position):
         if quoted := _QUOTED.match(text, link.end()):
             return quoted
+        line = before.rpartition("\n")[2]
         if code:
-            # Inside a string: "--token=abc", or a URL's query.
-            return _BARE.match(text, link.end()) if name.startswith("--") or before.endswith(("?", "&")) else None
-        starts_line = not before.rpartition("\n")[2].strip(" \t+-\ufeff") and link[0] != "="
-        if starts_line:
+            # In a comment, or inside a string: "--token=abc", or a URL's query.
+            is_text = "#" in line or name.startswith("--") or before.endswith(("?", "&"))
+            return _BARE.match(text, link.end()) if is_text else None
+        if not line.strip(" \t+-\ufeff") and link[0] != "=":
             return _BLOCK.match(text, link.end()) or _REST_OF_LINE.match(text, link.end())
-        return _BARE.match(text, link.end())
+        stands_alone = link[0] == "=" and not line[-1:].strip(" \t+\ufeff")
+        return (_UNTIL_SPACE if stands_alone else _BARE).match(text, link.end())
     if _TAKES_DEFAULT.search(before[-40:]) and (link := _DEFAULTS.match(text, position)):
         return _QUOTED.match(text, link.end()) or (_BARE.match(text, link.end()) if before.endswith("env:") else None)
     if name.startswith("--") and text.startswith(" ", position) and not text.startswith(" -", position):

@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from typing import Any
 
 MOST_CHANGES = 100
+SLOW_INTERVAL = 64
+# Slow to read or of no effect on that device, so a change in them is noticed up to SLOW_INTERVAL steps late.
+_SELDOM = ("backend.cublas.library", "backend.linalg_library", "backend.opt_einsum", "backend.deterministic_fill")
+_SELDOM_ON = {
+    "cpu": (
+        *("backend.tf32.", "backend.cudnn.", "backend.cublas.", "backend.autocast.cuda", "backend.sdp.cudnn"),
+        *("backend.sdp.mem_efficient", "backend.mkldnn.rnn_precision"),
+    ),
+    "cuda": ("backend.mkldnn.", "backend.nnpack"),
+}
 _SMALLEST = 5e-324
 _TWO = 2.0
 
@@ -84,8 +94,13 @@ def _reduction(dtype: str) -> Setting:
 
 def _autocast(device: str) -> Setting:
     def getter(torch: Any) -> Callable[[], Any]:
-        enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-        return lambda: enabled(device) and dtype(device)
+        # The first call takes no argument, and so a tenth of the time.
+        anywhere, enabled, dtype = (
+            torch._C._is_any_autocast_enabled,
+            torch.is_autocast_enabled,
+            torch.get_autocast_dtype,
+        )
+        return lambda: anywhere() and enabled(device) and dtype(device)
 
     return Setting(getter, None, lambda dtype: _dtype_name(dtype) if dtype else "off")
 
@@ -234,37 +249,38 @@ def pin_settings(torch: Any, values: Mapping[str, str]) -> None:
 
 
 class SettingsLog:
-    """The settings at the first tensor, and the steps at which they changed."""
+    """The settings at the first step, and the steps at which they changed."""
 
     def __init__(self, torch: Any) -> None:
-        found = getters(torch)
-        self._ids = list(found)
-        self._getters = list(found.values())
-        self._last = [getter() for getter in self._getters]
-        self._observed = False
-        self.first = self._shown(self._last)
-        self.changes: dict[str, list[tuple[int, str]]] = {fact_id: [] for fact_id in found}
+        self._torch = torch
+        self._getters = getters(torch)
+        self._often: list[Callable[[], Any]] = []
+        self._often_values: list[Any] = []
+        self._next_whole = -1
+        self.first = self._last = self._read()
+        self.changes: dict[str, list[tuple[int, str]]] = {fact_id: [] for fact_id in self._getters}
         self.inner: dict[str, str] = {}  # values that held only inside the model
 
-    def _shown(self, values: list[Any]) -> dict[str, str]:
-        return {fact_id: SETTINGS[fact_id].show(value) for fact_id, value in zip(self._ids, values, strict=True)}
+    def _read(self) -> dict[str, str]:
+        return {fact_id: SETTINGS[fact_id].show(getter()) for fact_id, getter in self._getters.items()}
 
     def observe(self, step: int) -> None:
-        now = [getter() for getter in self._getters]
-        if now != self._last:
-            self._last = now
-            if not self._observed:  # the first tensor may have been watched before the script was set up
-                self.first = self._shown(now)
-            for fact_id, value in self._shown(now).items():
-                changes = self.changes[fact_id]
-                if value != (changes[-1][1] if changes else self.first[fact_id]) and len(changes) < MOST_CHANGES:
-                    changes.append((step, value))
-        self._observed = True
+        if step < self._next_whole and [getter() for getter in self._often] == self._often_values:
+            return
+        self._last = self._read()
+        if self._next_whole < 0:  # the first tensor may have been watched before the script was set up
+            self.first = self._last
+        for fact_id, value in self._last.items():
+            changes = self.changes[fact_id]
+            if value != (changes[-1][1] if changes else self.first[fact_id]) and len(changes) < MOST_CHANGES:
+                changes.append((step, value))
+        seldom = _SELDOM + _SELDOM_ON["cuda" if self._torch.cuda.is_initialized() else "cpu"]
+        self._often = [getter for fact_id, getter in self._getters.items() if not fact_id.startswith(seldom)]
+        self._often_values = [getter() for getter in self._often]
+        self._next_whole = step + (SLOW_INTERVAL if step > 1 else 1)
 
     def observe_inner(self) -> None:
-        now = [getter() for getter in self._getters]
-        if now != self._last:
-            outer = self._shown(self._last)
-            for fact_id, value in self._shown(now).items():
-                if value != outer[fact_id]:
+        if [getter() for getter in self._often] != self._often_values:
+            for fact_id, value in self._read().items():
+                if value != self._last[fact_id]:
                     self.inner.setdefault(fact_id, value)

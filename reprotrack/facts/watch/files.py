@@ -6,7 +6,7 @@ import _thread
 import os
 import stat
 
-from reprotrack.facts.watch.origins import caller, direct_caller, file_of, installed_name, origin
+from reprotrack.facts.watch.origins import caller, direct_caller, file_of, installed_name, is_installed, origin
 from reprotrack.facts.watch.patches import notify
 from reprotrack.facts.watch.snapshot import Snapshot
 from reprotrack.facts.watch.workers import WorkerLog
@@ -126,7 +126,9 @@ class FileWatcher:
 
     def _handle(self, path: object, action: Callable[[str], None]) -> None:
         thread = _thread.get_ident()
-        if thread in self.quiet or not isinstance(path, str | bytes | os.PathLike):
+        if thread in self.quiet or (isinstance(path, str) and is_installed(path)):
+            return
+        if not isinstance(path, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(path))
         if path in self._told or origin(path) != "user":

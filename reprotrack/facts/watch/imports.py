@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from reprotrack.facts.watch.origins import caller, file_of, installed_name, origin
+from reprotrack.facts.watch.origins import caller, file_of, installed_name, is_installed, origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ class ImportWatcher:
         path = code.co_filename
         if path.startswith("<"):
             return
-        path = os.path.abspath(path)
-        whose = origin(path)
-        if whose == "user":
+        if is_installed(path):
+            name = installed_name(path)
+            if name and "/" not in name.removesuffix("/__init__.py"):
+                self.started.setdefault(path, origin(file_of(caller())) == "user")
+        elif origin(path := os.path.abspath(path)) == "user":
             self._files.add_quietly(path, source=True)
             self.started.setdefault(path, True)
-        elif whose == "library" and installed_name(path).removesuffix("/__init__.py").count("/") == 0:
-            self.started.setdefault(path, origin(file_of(caller())) == "user")

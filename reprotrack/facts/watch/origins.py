@@ -31,8 +31,13 @@ _GENERATED = tuple(
 )
 
 
+def is_installed(path: str) -> bool:
+    """A quick test for the thousands of files that importing torch opens."""
+    return _SITE[0] in path or _SITE[1] in path or path.startswith(_STDLIB)
+
+
 def origin(path: str) -> str:
-    """ "user", "library", "python" or "reprotrack", for an absolute path or a code object's file name."""
+    """For an absolute path or a code object's file name: "user", "library", "python" or "reprotrack"."""
     if path.startswith((_OURS, _PLUGIN)):
         return "reprotrack"
     if _SITE[0] in path or _SITE[1] in path:

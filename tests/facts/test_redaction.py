@@ -1,0 +1,146 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reprotrack.facts import redact
+from reprotrack.facts.redact import (
+    missing_secrets,
+    redact_command,
+    redact_file,
+    redact_text,
+    restore_command,
+    restore_file,
+)
+from reprotrack.facts.secret_shapes import is_credential_file
+
+SECRET = "Zq7made8up9Value"
+
+
+@pytest.fixture(autouse=True)
+def nothing_learnt(monkeypatch):
+    monkeypatch.setattr(redact, "_learned", {})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password: {}",
+        "  db_password: {}  # rotate",
+        "password: two words {}",
+        "password = {}",
+        "password=a&b,{}",
+        "api_key: |\n  {}\n",
+        '{{"apiKey": "{}"}}',
+        "\ufefftoken: {}\r\n",
+        "export WANDB_API_KEY={}",
+        "export SOME_KEY='{}'",
+        "train.py --hf-token {} --lr 1",
+        "postgresql://me:{}@db/x",
+        "https://me:a@b{}@host/x",
+        "https://{}@example.org/repo.git",
+        "https://host/x?access_token={}&page=2",
+        "https://host/x?sv=1&sig={}",
+        "Authorization: Bearer {}",
+        "${{oc.env:API_TOKEN,{}}}",
+        "<password>{}</password>",
+        "note: ghp_{}abcd",
+        "-----BEGIN RSA PRIVATE KEY-----\n{0}\n{0}\n-----END RSA PRIVATE KEY-----",
+    ],
+)
+def test_a_secret_in_text_is_removed_once(text):
+    cleaned = redact_text(text.format(SECRET))
+    assert SECRET not in cleaned
+    assert redact_text(cleaned) == cleaned
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'API_KEY = "{}"',
+        'token: str = "{}"',
+        'login(token="{}")',
+        'wandb.login(key="{}{}")',
+        'os.environ["HF_TOKEN"] = "{}"',
+        'os.environ["SERVICE_X_KEY"] = "{}"',
+        'os.environ.get("DB_PASSWORD", "{}")',
+        'parser.add_argument("--api-key", type=str, default="{}")',
+        'headers = {{"Authorization": "Bearer {}"}}',
+        "# password: {}",
+    ],
+)
+def test_a_secret_in_code_is_removed_and_the_code_still_compiles(code):
+    cleaned = redact_file(code.format(SECRET, SECRET).encode(), "train.py")
+    assert SECRET.encode() not in cleaned
+    compile(cleaned, "train.py", "exec")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tokenizer=bert-base-uncased max_tokens=2048 key=accuracy sort_key=sequence_length",
+        "pad_token: <pad>\neos_token: endoftext\nuse_auth_token: true\ntoken_dropout: 0.125",
+        "password: ${oc.env:DB_PASSWORD}\npassword_file: /run/pw.txt\nforward_pass: checkpointed",
+        "author: somebody-or-other\nkey_dim: 64\ntokens_per_batch: 1000000",
+        "ssh://git@example.org/repo.git http://localhost:5000/a@b",
+        "model=sk-learn-random-forest-2024 loader=hf_wikitext_103_raw_v1",
+    ],
+)
+def test_innocent_text_stays(text):
+    assert redact_text(text) == text
+
+
+def test_innocent_code_stays():
+    code = b'token = tokens[0]\npassword = getpass()\nif token == "something":\n    key = "weights"\nsecret: int = 3\n'
+    assert redact_file(code, "train.py") == code
+
+
+def test_a_variables_secret_is_found_anywhere_and_filled_again(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "plain-words")
+    command = ["python", "t.py", "--note", "x-plain-words-y"]
+    stored = redact_command(command)
+    assert stored[-1] == "x-__secret_env_MY_TOKEN__-y"
+    assert restore_command(stored, {"MY_TOKEN": "plain-words"}) == command
+    assert missing_secrets(stored, {}) == ["MY_TOKEN"]
+
+
+def test_a_typed_secret_names_the_variable_that_can_supply_it():
+    stored = redact_command(["python", "t.py", "--api-key", SECRET, "db.password='a b'", "--max-tokens", "5"])
+    assert stored[2:] == (
+        "--api-key",
+        "__secret_API_KEY__",
+        "db.password='__secret_DB_PASSWORD__'",
+        "--max-tokens",
+        "5",
+    )
+    assert missing_secrets(stored, {}) == ["REPROTRACK_SECRET_API_KEY", "REPROTRACK_SECRET_DB_PASSWORD"]
+    assert restore_command(stored, {"REPROTRACK_SECRET_API_KEY": SECRET})[3] == SECRET
+    assert SECRET not in redact_text(f"ValueError: {SECRET} was refused")
+
+
+def test_a_secret_is_hidden_in_the_words_before_the_one_that_names_it():
+    assert SECRET not in " ".join(redact_command(["python", "t.py", f"--note={SECRET}", "--password", SECRET]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_kept_file_is_filled_from_the_present_one(encoding):
+    old, new = (f"lr: {lr}\r\npassword: {SECRET}\r\nname: é\r\n".encode(encoding) for lr in (1, 2))
+    kept = redact_file(old, "a.yaml")
+    assert SECRET not in kept.decode(encoding)
+    assert restore_file(kept, new, "a.yaml", {}) == (old, [])
+    assert restore_file(kept, None, "a.yaml", {}) == (kept, ["REPROTRACK_SECRET_PASSWORD"])
+
+
+@given(st.binary(max_size=200))
+def test_any_bytes_survive_redaction_and_restoring(content):
+    assert restore_file(redact_file(content, "a.txt"), content, "a.txt", {})[0] == content
+
+
+@pytest.mark.parametrize("unit", ["a", "token", "://a:", "password=", "key='", "eyJ", "-----BEGIN PRIVATE KEY-----"])
+def test_a_long_repetitive_text_does_not_hide_the_secret_after_it(unit):
+    assert SECRET not in redact_text(unit * (200_000 // len(unit)) + f"\n\npassword: {SECRET}\n")
+
+
+def test_credential_files_are_told_from_their_neighbours():
+    hidden = [".env", "a/.env.local", "/h/.aws/config", "id_rsa", "tls.pem", "secrets.yaml", "hf_token.txt"]
+    assert all(map(is_credential_file, hidden))
+    assert not any(map(is_credential_file, ["tokenizer.json", "tokens.txt", "env.yaml", "keys.csv"]))
