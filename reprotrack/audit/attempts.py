@@ -39,7 +39,7 @@ def attempt(job: Job, call: Invocation, name: str, log: Path) -> Attempt:
     if not call.cwd.is_dir():
         return Attempt(None, f"could not start: its folder {call.cwd} does not exist")
     try:
-        with _logged(log) as output, contained():
+        with logged(log) as output, contained():
             return _unrecorded(job, call, output) if call.check else _recorded(job, call, name, output)
     except (ReprotrackError, OSError) as error:
         return Attempt(None, redact_text(f"could not start: {getattr(error, 'message', error)}".rstrip(".")))
@@ -85,7 +85,7 @@ def _problem(code: int) -> str | None:
 
 
 @contextmanager
-def _logged(log: Path) -> Iterator[BinaryIO]:
+def logged(log: Path) -> Iterator[BinaryIO]:
     """What the command printed, of which the end is kept, with secrets removed."""
     with open(log, "w+b", opener=lambda path, flags: os.open(path, flags | os.O_APPEND, 0o600)) as file:
         try:

@@ -24,10 +24,11 @@ from reprotrack.report.markdown import escaped
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.store import keys
+from reprotrack.store.client import PAGE, Store
+from reprotrack.store.failures import StoreError
 from reprotrack.store.links import Links
 from reprotrack.store.refs import open_run
 from reprotrack.store.search import summarize
-from reprotrack.store.tracking import PAGE, Store, StoreError
 
 if TYPE_CHECKING:
     from mlflow.entities import Run

@@ -11,8 +11,9 @@ from reprotrack.errors import ReprotrackError
 from reprotrack.publish.push import push
 from reprotrack.schema.record import Record
 from reprotrack.store import keys, location
+from reprotrack.store.client import Store
 from reprotrack.store.refs import resolve
-from reprotrack.store.tracking import Store, connect
+from reprotrack.store.tracking import connect
 
 
 def bless_run(

@@ -14,8 +14,9 @@ from reprotrack.audit.result import Audit, JobResult, audit_json
 from reprotrack.report.markdown import audit_markdown, escaped
 from reprotrack.schema.run import read_run, write_run
 from reprotrack.store import keys
+from reprotrack.store.client import Store
 from reprotrack.store.links import links_for
-from reprotrack.store.tracking import Store, connect
+from reprotrack.store.tracking import connect
 
 
 def open_parent(suite: str, stamp: str, started: float) -> tuple[str, str]:

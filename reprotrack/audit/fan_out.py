@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from reprotrack.audit.attempts import last_lines
+from reprotrack.audit.attempts import last_lines, logged
 from reprotrack.audit.containment import contained
 from reprotrack.audit.job import run_job
 from reprotrack.audit.order import Order
@@ -84,7 +84,7 @@ def fan_out(
         "hydra.job.name=audit",
     ]
     waiting = dict(enumerate(suite.jobs))
-    with open(folder / "launcher.log", "wb") as log, contained():
+    with logged(folder / "launcher.log") as log, contained():
         child = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         running = True
         while running:
@@ -95,10 +95,10 @@ def fan_out(
             for number in [number for number in waiting if f"{number}.json" in present]:
                 del waiting[number]
                 yield msgspec.json.decode((folder / f"{number}.json").read_bytes(), type=JobResult)
-    output = redact_text(last_lines(folder / "launcher.log"))
+    problem = last_lines(folder / "launcher.log").rpartition("\n")[2]
     for job in waiting.values():
         summary = f"the launcher {launcher.name} ended without a result for it"
-        yield JobResult(job.name, "crashed", summary, log=str(folder / "launcher.log"), output=output)
+        yield JobResult(job.name, "not_run", summary, log=str(folder / "launcher.log"), output=problem)
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,10 @@ class _Task:
         batch, number = read_sealed(self.folder / "batch.json", _Batch), int(config.number)
         name = batch.jobs[number]
         # Read again rather than passed along, since a command can hold a secret.
-        job = next((job for job in read_suite(batch.order.suite_file).jobs if job.name == name), None)
-        if job is None:
-            result = JobResult(name, "not_run", "not run: it left the suite file while it waited")
+        try:
+            job = {job.name: job for job in read_suite(batch.order.suite_file).jobs}[name]
+        except (ReprotrackError, KeyError):
+            result = JobResult(name, "not_run", "not run: the suite file changed while it waited")
         else:
             result = run_job(
                 job, number, batch.order, self.environ or dict(os.environ), logging.getLogger(__name__).info

@@ -17,10 +17,11 @@ from reprotrack.diff.result import Comparison
 from reprotrack.errors import ReprotrackError
 from reprotrack.report.comparison import comparison_json, place_text
 from reprotrack.store import keys, location
+from reprotrack.store.client import Store
 from reprotrack.store.refs import open_run
 from reprotrack.store.search import recorded_runs, summarize
 from reprotrack.store.summary import RunSummary
-from reprotrack.store.tracking import Store, connect, exists
+from reprotrack.store.tracking import connect, exists
 
 DEFAULT_BOUNDARIES = 10
 

@@ -15,7 +15,8 @@ from reprotrack.facts.table import describe
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.report.comparison import change_text, count, place_text
 from reprotrack.schema.record import Record
-from reprotrack.store.tracking import StoreError, connect
+from reprotrack.store.failures import StoreError
+from reprotrack.store.tracking import connect
 
 _WORST_FIRST = ("diverged", "inconclusive", "within_tolerance", "identical")
 _NOTED_CHANGES = 5

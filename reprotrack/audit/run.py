@@ -21,7 +21,7 @@ from reprotrack.report.junit import junit_xml
 from reprotrack.report.markdown import audit_markdown
 from reprotrack.report.plain import strict_json
 from reprotrack.schema.run import home
-from reprotrack.store.tracking import StoreError
+from reprotrack.store.failures import StoreError
 
 
 def run_audit(

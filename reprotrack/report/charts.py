@@ -104,11 +104,13 @@ def _groups(sites: Sequence[tuple[str, str]], origin: int | None) -> list[list[i
     """Neighbours of one phase share a row. The first divergent site and the next two keep their own."""
     size = math.ceil(len(sites) / _ROWS)
     alone = range(0) if origin is None else range(origin, origin + 3)
-    groups = []
-    for _, run in groupby(range(len(sites)), key=lambda row: (sites[row][0], row if row in alone else -1)):
-        rows = list(run)
-        groups += [rows[start : start + size] for start in range(0, len(rows), size)]
-    return groups
+
+    def grouped(phases: Sequence[str]) -> list[list[int]]:
+        runs = (list(run) for _, run in groupby(range(len(sites)), lambda row: (phases[row], row in alone and row + 1)))
+        return [rows[start : start + size] for rows in runs for start in range(0, len(rows), size)]
+
+    groups = grouped([phase for phase, _ in sites])
+    return groups if len(groups) <= 1.5 * _ROWS else grouped([""] * len(sites))  # many small models, taking turns
 
 
 def _spaced(candidates: Sequence[Tick]) -> tuple[Tick, ...]:

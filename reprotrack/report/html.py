@@ -17,10 +17,10 @@ from reprotrack.report import charts
 from reprotrack.report.comparison import count, place_text, replica_text, size_text, verdict_text
 from reprotrack.report.plain import printable
 
-_LONGEST = 600  # characters of any one text
+_TEXT_BYTES = 800  # of any one text, once escaped
 _VALUE = 200
 _OPEN_ROWS = 20
-_TABLE_BYTES = 120_000  # of one category's differences
+_TABLE_BYTES = 100_000  # of one category's differences
 _CATEGORIES = {"config": "Config", "code": "Code", "data": "Data", "rng": "Seeds", "environment": "Environment"}
 
 T = TypeVar("T")
@@ -88,8 +88,10 @@ def _bounded(value: object) -> object:
     """Every value on the page passes through here."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    text = printable(value[: _LONGEST + 1])
-    return text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
+    length = _TEXT_BYTES
+    while len(escape(text := printable(value[:length])).encode()) > _TEXT_BYTES:
+        length = length * 3 // 4
+    return text + "…" * (length < len(value))
 
 
 def _sides(baseline: str | None, candidate: str | None) -> tuple[str, str]:

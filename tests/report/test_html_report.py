@@ -1,0 +1,204 @@
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from reprotrack.diff.array_files import compare_array_files
+from reprotrack.diff.compare import compare_records
+from reprotrack.diff.result import Cell, SiteMap, Suspect
+from reprotrack.numerics.difference import Tolerance
+from reprotrack.replay.result import Cause, Change, Explanation, Noise, Operator, Trial, Untested, explanation_json
+from reprotrack.report import charts
+from reprotrack.report.html import comparison_page
+from reprotrack.schema.facts import Fact
+from reprotrack.schema.record import open_record
+from reprotrack.schema.run import Note
+from reprotrack.schema.sites import Site
+from tests.support.browser import browser, needs_browser
+from tests.support.records import write_record
+
+MARKUP = "</title></style></pre>\"'><script>alert(1)</script><img src=x>{{7*7}}"
+TWO_MEGABYTES = 2_000_000
+
+
+def steps(count, differing=(), name="net.linear0"):
+    """In the `differing` steps, one of the output's three values and the loss are 2 ULP off."""
+    sites = Site("input", "(model)"), Site("forward", name), Site("loss", "loss")
+    plain = np.ones(3, np.float32)
+    off = (plain.view(np.int32) + np.int32([2, 0, 0])).view(np.float32)
+    same, other = (list(zip(sites, (plain, output, output[0]), strict=True)) for output in (plain, off))
+    return [other if step in differing else same for step in range(count)]
+
+
+def compared(baseline, candidate, facts=((), ()), tolerance=None, **candidate_info):
+    folder = Path(f"pair{len(list(Path().glob('pair*')))}")
+    a = open_record(write_record(folder / "base", baseline, facts[0]))
+    b = open_record(write_record(folder / "new", candidate, facts[1], **candidate_info))
+    return compare_records(a, b, tolerance=tolerance)
+
+
+def diverged():
+    rates = [[Fact("config.optim.lr", "config", value)] for value in ("0.01", "0.02")]
+    return compared(steps(9), steps(9, range(3, 9)), rates)
+
+
+def explained(text="x"):
+    change = Change(f"env.{text}", "environment", text, None)
+    operator = Operator(3, "output", (text, "aten.mm"), text, text, True, (text,), ((text,), ()), 8, 2, 1, 0.1, 0.1)
+    return explanation_json(
+        Explanation(
+            "confirmed",
+            text,
+            text,
+            text,
+            causes=(Cause("config.optim.lr", "config", "0.01", text, (change,), 3),),
+            cleared=(change,),
+            remaining=(Untested(text, "data", text, text, text),),
+            trials=(Trial(1, "search", "candidate", (text,), 3, text),),
+            noise=Noise("candidate", 5, text, text, "kernel", text, (text,)),
+            operator=replace(operator, nearer="baseline"),
+            fix=(text,),
+            notes=(text,),
+        )
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self._pieces = [], [], []
+        self.feed(re.sub("(?s)<style>.*?</style>", "", html))
+        self.text = " ".join(" ".join(self._pieces).split())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes += attrs
+
+    def handle_data(self, data):
+        self._pieces.append(data)
+
+    @property
+    def ids(self):
+        return [value for name, value in self.attributes if name == "id"]
+
+
+def test_the_answer_comes_first_and_the_evidence_after_it():
+    page = Page(comparison_page(diverged(), explained()))
+    assert " ".join(page.ids) == "answer map origin growth histogram sites suspects trials differences"
+    answer = page.text.partition("Where it began")[0]
+    assert "Cause config.optim.lr 0.01 → x confirmed in 1 trial" in answer
+    assert "step 3, forward, net.linear0" in answer
+    assert "1 of 3 values, max 2 ULP" in answer
+
+
+def test_a_suspect_is_not_called_a_cause():
+    text = Page(comparison_page(diverged())).text
+    assert "Suspect config.optim.lr 0.01 → 0.02 not confirmed" in text
+    assert "Cause" not in text
+
+
+def other_kinds():
+    np.savez("a.npz", sums=np.float32([1, 2]), shape=np.ones(2))
+    np.savez("b.npz", sums=np.float32([1, np.nan]), shape=np.ones(3))
+    ranks = [{"0": steps(4), "1": steps(4, differing)} for differing in ((), {2})]
+    return [
+        (compared(steps(4), steps(4)), ["IDENTICAL", "What was compared"]),
+        (compared(steps(4), steps(2), status="killed", ended=False), ["INCONCLUSIVE", "it was killed"]),
+        (compared([], []), ["INCONCLUSIVE", "no tensor"]),
+        (compared(steps(4), steps(4, {1}), tolerance=Tolerance(ulp=2)), ["WITHIN TOLERANCE", "Tolerance ulp 2"]),
+        (compared(steps(4), steps(4, {1}), keep=False), ["DIVERGED", "not measured"]),
+        (compared(steps(1), steps(1, {0})), ["DIVERGED", "step 0"]),
+        (compared(*ranks), ["step 2, forward, net.linear0, rank 1", "on rank 1"]),
+        (compare_array_files("a.npz", "b.npz"), ["Arrays that differ", "NaN or ∞", "float64[2] → float64[3]"]),
+        (compare_array_files("a.npz", "a.npz"), ["IDENTICAL"]),
+    ]
+
+
+def test_every_kind_of_comparison_has_a_page():
+    for comparison, phrases in other_kinds():
+        text = Page(comparison_page(comparison)).text
+        assert [phrase for phrase in phrases if phrase not in text] == []
+        assert not re.search(r"\bNone\b(?!:)", text)
+
+
+def with_text_everywhere(text, many=1):
+    comparison = compared(steps(5, name=text), steps(5, {2}, name=text), name=text)
+    fact = Suspect(text, "code", text, f"{text}!", text, keys=((text, text, None),) * many, lines=(f"+{text}",) * many)
+    categories = ("config", "code", "data", "rng", "environment")
+    facts = tuple(replace(fact, category=category) for category in categories) * many
+    return replace(comparison, suspects=facts, folded=facts, notes=(Note("note", text),) * many, reason=text)
+
+
+def test_users_text_stays_text():
+    plain = Page(comparison_page(with_text_everywhere("x"), explained("x")))
+    page = Page(comparison_page(with_text_everywhere(MARKUP), explained(MARKUP)))
+    assert (page.tags, page.attributes) == (plain.tags, plain.attributes)
+    assert page.text.count(MARKUP) > 30
+
+
+def test_control_characters_and_lone_surrogates_are_spelt_out():
+    html = comparison_page(replace(diverged(), notes=(Note("note", "a\x1b\u202e\udc80"),)))
+    assert rb"a\x1b\u202e\udc80" in html.encode()
+
+
+def test_one_divergent_step_in_100_000_is_drawn():
+    comparison = compared(steps(100_000), steps(100_000, {61_234}))
+    size = len(comparison_page(comparison).encode())
+    assert size < TWO_MEGABYTES
+    drawn = charts.site_map(comparison)
+    row = next(row for row in drawn.rows if row.origin is not None)
+    (block,) = (block for block in row.blocks if block.shade != "equal")
+    assert (row.label, block.tip, block.column) == ("net.linear0", "step 61234: 2 ULP", row.origin)
+    assert block.width / drawn.columns > 0.01
+    raised = [dot.tip for dot in charts.growth(comparison).series["loss"] if dot.y < 100]
+    assert raised == ["step 61234: loss 2 ULP apart (1 → 1.00000024)"]
+
+
+def test_no_amount_of_text_or_sites_takes_the_page_past_two_megabytes():
+    text = '"' * 900
+    sites = tuple((("forward", "gradient")[row // 2 % 2], f"{row}{text}") for row in range(250))
+    cells = tuple(tuple(Cell("differs", 10**18 + step) for step in range(96)) for _ in sites)
+    comparison = replace(with_text_everywhere(text, 2000), site_map=SiteMap(sites, tuple(range(96)), cells))
+    comparison = replace(comparison, differing_sites=comparison.differing_sites * 1000)
+    explanation = {key: value * 500 if isinstance(value, list) else value for key, value in explained(text).items()}
+    size = len(comparison_page(comparison, explanation).encode())  # not in the assert, which would print its arguments
+    assert size < TWO_MEGABYTES
+
+
+def test_sites_that_share_a_row_show_the_worst_of_them():
+    sites = tuple(("forward", f"layer{row}") for row in range(200))
+    cells = tuple((Cell("differs", 7) if row == 123 else Cell("equal"),) for row in range(200))
+    rows = charts.site_map(replace(diverged(), site_map=SiteMap(sites, (0,), cells))).rows
+    assert [(row.label, row.blocks[0].tip) for row in rows if row.blocks[0].tip] == [("layer120 +4", "step 0: 7 ULP")]
+
+
+def test_the_histogram_keeps_every_value():
+    assert [(bar.label, bar.count) for bar in charts.histogram((0, 5, 0, 2), 1)] == [
+        ("1", 5),
+        ("2–3", 0),
+        ("4–7", 2),
+        ("NaN or ∞", 1),
+    ]
+    assert sum(bar.count for bar in charts.histogram((1,) * 65, 0)) == 65
+
+
+@needs_browser
+def test_pages_fit_a_narrow_frame_in_both_themes_and_request_nothing():
+    pages = [comparison_page(comparison) for comparison, _ in other_kinds()]
+    pages += [comparison_page(with_text_everywhere(text), explained(text)) for text in (MARKUP, "long_name" * 50)]
+    backgrounds = set()
+    with browser() as chromium:
+        for width, theme in ((600, "light"), (1400, "dark")):
+            tab = chromium.new_page(viewport={"width": width, "height": 800}, color_scheme=theme)
+            events = []
+            for event in ("request", "dialog", "console"):  # a blocked load shows in the console
+                tab.on(event, lambda what, events=events: events.append(what))
+            for html in pages:
+                tab.set_content(html)
+                assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            assert events == []
+            backgrounds.add(tab.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
