@@ -20,6 +20,7 @@ from reprotrack.report.comparison import comparison_json, comparison_text
 from reprotrack.report.comparison_table import table_json, table_text
 from reprotrack.schema.record import Record
 from reprotrack.store.links import link_lines
+from reprotrack.store.receipt import read_receipt
 from reprotrack.store.refs import open_run, resolve
 from reprotrack.store.search import search_runs
 from reprotrack.store.summary import RunSummary
@@ -129,6 +130,7 @@ def _answer_table(results: list[Comparison | Unreadable], as_json: bool) -> int:
 def _answer_one(result: Comparison, refs: tuple[str, str], everything: bool, html: Path | None, as_json: bool) -> int:
     if html:
         _write_page(result, html)
+    _store(result)
     if as_json:
         answer_json(comparison_json(result))
         return result.exit_code
@@ -137,6 +139,15 @@ def _answer_one(result: Comparison, refs: tuple[str, str], everything: bool, htm
         links.insert(0, f"Wrote     {html}")
     answer(comparison_text(result, everything=everything, refs=refs, links=links))
     return result.exit_code
+
+
+def _store(comparison: Comparison) -> None:
+    """Puts the verdict and the report on the candidate's MLflow run, if it has one."""
+    if comparison.candidate.id and read_receipt(Path(comparison.candidate.folder)):
+        from reprotrack.publish.results import log_comparison
+
+        for warning in log_comparison(comparison):
+            tell(warning)
 
 
 def _write_page(comparison: Comparison, path: Path) -> None:

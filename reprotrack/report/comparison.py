@@ -13,6 +13,7 @@ from reprotrack.schema.sites import Form
 __all__ = ["change_text", "comparison_json", "comparison_text", "place_text", "size_text"]
 
 _SUSPECTS, _LINES, _ARRAYS, _VALUE = 5, 6, 10, 40
+_LIKELY = 0.1  # of the first suspect's score
 
 
 def labelled(label: str, lines: Iterable[str]) -> Iterator[str]:
@@ -119,7 +120,8 @@ def _suspect_lines(lead: str, suspect: Suspect, limit: int | None) -> Iterator[s
 
 
 def _difference_lines(c: Comparison, everything: bool) -> Iterator[str]:
-    shown = c.suspects if everything else c.suspects[:_SUSPECTS]
+    likely = [suspect for suspect in c.suspects[:_SUSPECTS] if suspect.score >= c.suspects[0].score * _LIKELY]
+    shown = c.suspects if everything else likely
     lines = [
         line
         for number, suspect in enumerate(shown, 1)

@@ -146,7 +146,7 @@ def test_source_edits_are_shown_and_those_that_cannot_matter_folded():
 def test_changed_lines_keep_their_numbers_in_a_long_file():
     lines = [f"x{number} = {number}\n" for number in range(9_000)]
     edited = [*lines[:7_000], "fit()\n", *lines[7_001:]]
-    result = ranked(changed(training(), 0, INNER), files={"code.a.py": ("".join(lines), "".join(edited))})
+    result = ranked(changed(training(), 0, INNER), files={"file.a.txt": ("".join(lines), "".join(edited))})
     assert result.suspects[0].lines[:2] == ("@@ -6999,5 +6999,5 @@", " x6998 = 6998")
 
 

@@ -55,6 +55,7 @@ class Evidence:
     rate: Rate | None
     options: str | None  # a parameter group whose other options differ
     validation: bool  # one run alone computed without gradients before this
+    before_validation: bool  # neither run has computed without gradients yet
     structure: bool  # one run alone has some other site
     coarse: bool  # gradients were not recorded, so a parameter is the first to show them
     largest: int  # elements of the step's largest tensor so far
@@ -151,10 +152,16 @@ def _devices(records: tuple[Record, Record]) -> frozenset[str]:
     return frozenset(", ".join(values).split(", ")) if len(values) == 2 else frozenset()
 
 
+def _validated(pair: TracePair, first: Divergence) -> bool:
+    steps = (pair.step(number) for number in range(pair.offset, first.step + 1))
+    return any(side.outline.slots["no_grad"].any() for step in steps for side in (step.a, step.b))
+
+
 def gather(baseline: Record, candidate: Record, pair: TracePair, first: Divergence, gaps: tuple[Gap, ...]) -> Evidence:
     records, step = (baseline, candidate), pair.step(first.step)
     size, subnormal = _size(step, first)
     generators = differing_generators(pair, first.step)
+    late = first.step - pair.offset >= 2
     earlier = range(max(0, first.order - 2_000), first.order + 1)
     return Evidence(
         first=first,
@@ -164,9 +171,10 @@ def gather(baseline: Record, candidate: Record, pair: TracePair, first: Divergen
         rate=differing_rate(pair, first.step),
         options=differing_options(pair, first.step),
         validation=any(gap.first.no_grad for gap in gaps),
+        before_validation=not late and not _validated(pair, first),
         structure=baseline.info.level == candidate.info.level and any(not gap.first.no_grad for gap in gaps),
         coarse=not len(step.in_phase("gradient")),
         largest=max(step.a.outline.at(index)[1].numel for index in earlier),
         devices=_devices(records),
-        late=first.step - pair.offset >= 2,
+        late=late,
     )

@@ -15,9 +15,11 @@ from reprotrack.diff.ranking.roles import roles_of, words_of
 from reprotrack.diff.source.program import Program, changed_units, parse, without_docstrings
 from reprotrack.diff.source.units import Unit
 from reprotrack.diff.source.usage import Usage, names_in
+from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 
-_SOURCE_BYTES = 2 << 20  # of one run; more is not analysed
+_SOURCE_BYTES = 512 << 10  # of one run: about two seconds of work
+_ENTRY = re.compile(rb"__main__|add_argument|hydra\.main")
 _DOTTED = re.compile(r"[A-Za-z_][\w.:]{0,200}")
 
 
@@ -33,22 +35,32 @@ class Reading:
     values: tuple[tuple[str, str], ...] = ()  # of changed code: each constant before and after
 
 
-def _usage(record: Record) -> tuple[Usage | None, bool]:
-    """The run's program, and whether that is all of it."""
-    sources = {fact.id.removeprefix("code."): fact for fact in record.facts.values() if fact.id.startswith("code.")}
-    contents = {path: record.kept_file(fact) for path, fact in sources.items() if "@" not in path}
-    if sum(len(content or b"") for content in contents.values()) > _SOURCE_BYTES:
-        return None, False
-    trees = {path: tree for path, content in contents.items() if content is not None and (tree := parse(content))}
-    named = set()
-    for fact in record.facts.values():
-        if fact.category == "config":
-            text = (record.kept_file(fact) or b"").decode(errors="replace") + " " + (fact.value or "")
-            named |= {re.split("[.:]", name)[-1] for name in _DOTTED.findall(text) if "." in name or ":" in name}
+def _sources(record: Record) -> dict[str, Fact]:
+    """By path. Other ranks' copies are left out."""
+    return {name[5:]: fact for name, fact in record.facts.items() if name.startswith("code.") and "@" not in name}
+
+
+def _named(record: Record) -> set[str]:
+    """Functions and classes that the config may call for by a dotted name."""
+    facts = [fact for fact in record.facts.values() if fact.category == "config"]
+    texts = ((record.kept_file(fact) or b"").decode(errors="replace") + f" {fact.value}" for fact in facts)
+    return {
+        re.split("[.:]", name)[-1] for text in texts for name in _DOTTED.findall(text) if "." in name or ":" in name
+    }
+
+
+def _usage(record: Record, changed: set[str]) -> Usage | None:
+    """Of a large project only a part is read: changed files, then those that take options, then the smallest."""
+    sources = _sources(record)
+    contents = {path: content for path, fact in sources.items() if (content := record.kept_file(fact)) is not None}
+    trees, room = {}, _SOURCE_BYTES
+    for path in sorted(contents, key=lambda p: (p not in changed, not _ENTRY.search(contents[p]), len(contents[p]))):
+        if len(contents[path]) <= room and (tree := parse(contents[path])):
+            trees[path], room = tree, room - len(contents[path])
     try:
-        return (Usage(Program(trees, named)) if trees else None), len(trees) == len(contents)
+        return Usage(Program(trees, _named(record), whole=len(trees) == len(sources))) if trees else None
     except RecursionError:
-        return None, False
+        return None
 
 
 def _where(unit: Unit) -> str:
@@ -89,36 +101,37 @@ class Reader:
         self._records = baseline, candidate
 
     @cached_property
-    def _sides(self) -> list[tuple[Usage | None, bool]]:
-        a, b = (
-            {(fact.id, fact.value) for fact in record.facts.values() if fact.id.startswith("code.")}
-            for record in self._records
+    def _sides(self) -> list[Usage | None]:
+        a, b = ({(path, fact.value) for path, fact in _sources(record).items()} for record in self._records)
+        changed = {path for path, _ in a ^ b}
+        return (
+            [_usage(record, changed) for record in self._records]
+            if changed
+            else [_usage(self._records[1], changed)] * 2
         )
-        return [_usage(self._records[1])] * 2 if a == b else [_usage(record) for record in self._records]
 
     @cached_property
     def calls(self) -> frozenset[str] | None:
         """None if there is no source to look at."""
-        found = [usage.calls() for usage, _ in self._sides if usage]
+        found = [usage.calls() for usage in self._sides if usage]
         return frozenset().union(*found) if found else None
 
     def _read(self, find: Callable[[Usage], list[Unit]], *, option: bool) -> Reading:
         readings = []
-        for usage, whole in self._sides:
+        for usage in self._sides:
             if usage and (units := find(usage)):
                 if live := [unit for unit in units if unit in usage.program.live]:
                     readings.append(_traced(usage, live))
                 else:
-                    certain = whole and not (option and usage.program.passes_options_on)
+                    certain = usage.program.whole and not (option and usage.program.passes_options_on)
                     readings.append(Reading("idle", "only printed, logged or saved", certain=certain))
         return _merged(readings)
 
     def of_key(self, key: tuple[str, ...], *, option: bool = True) -> Reading:
         reading = self._read(lambda usage: usage.of_key(key), option=option)
-        sides = [(usage, whole) for usage, whole in self._sides if usage and usage.declares(key[-1])]
-        if reading.use == "unseen" and sides:
-            certain = all(whole and not usage.program.passes_options_on for usage, whole in sides)
-            return Reading("idle", "the script never reads it", certain=True) if certain else reading
+        declaring = [usage.program for usage in self._sides if usage and usage.declares(key[-1])]
+        if reading.use == "unseen" and declaring and all(p.whole and not p.passes_options_on for p in declaring):
+            return Reading("idle", "the script never reads it", certain=True)
         return reading
 
     def of_file(self, path: str) -> Reading:
@@ -129,6 +142,8 @@ class Reader:
             before, after = change.texts
             if before == after:
                 return Reading(remark="the change is in text that was not kept")
+            if max(len(before), len(after)) > _SOURCE_BYTES:
+                return Reading()
             kept = [record.kept_file(fact) for record, fact in zip(change.records, change.facts, strict=True) if fact]
             a, b = (parse(content or b"") for content in kept)
             try:
@@ -140,12 +155,12 @@ class Reader:
 
     def of_sources(self, before: str | None, after: str | None) -> Reading:
         """Compares one file of each run; None where a run has no such file."""
-        (a, a_whole), (b, b_whole) = self._sides
+        a, b = self._sides
         if not a or not b or any(path and path not in side.program.paths for path, side in ((before, a), (after, b))):
             return Reading()
         gone, new = changed_units(a.program.live_in(before or ""), b.program.live_in(after or ""))
         if not gone and not new:
-            return Reading("idle", "only logging or unused code changed", certain=a_whole and b_whole)
+            return Reading("idle", "only logging or unused code changed", certain=True)
         readings = []
         for usage, units in ((a, gone), (b, new)):
             if units:

@@ -53,17 +53,15 @@ def rank(baseline: Record, candidate: Record, evidence: Evidence) -> tuple[tuple
         root = max(links, key=lambda root: (links[root], weights[root].score), default=None)
         if root and links[root]:
             roots[echo] = root
-            own, effect = lifted.get(root, weights[root]), weights[echo]
+            own, effect = weights[root], weights[echo]
             if root not in lifted:  # echoes come best first, and one is enough
                 score = max(own.score, effect.score) + 0.05 * links[root] * effect.score
-                through = f"it probably set {echo.id}" if links[root] > 1 else ""
-                reason = "; ".join(filter(None, [own.reason, through]))
-                lifted[root] = replace(own, score=score, reason=reason)
+                lifted[root] = replace(own, score=score)
     weights |= lifted
 
     suspects = [
         change.suspect(
-            weights[change].reason + (f"; probably an effect of {roots[change].id}" if change in roots else ""),
+            f"probably an effect of {roots[change].id}" if change in roots else weights[change].reason,
             weights[change].score * (0.5 if change in roots else 1),
             roots[change].id if change in roots else None,
         )

@@ -72,6 +72,14 @@ class Scales:
         self._changed = [change.base_id for change in changes]
 
     def weigh(self, change: Change) -> Weight:
+        weight = self._weigh(change)
+        if weight.score and any(fact and fact.value is None for fact in change.facts):
+            return replace(
+                weight, score=weight.score * 0.2, reason="one run could not tell its value, so it may be equal"
+            )
+        return weight
+
+    def _weigh(self, change: Change) -> Weight:
         evidence, kind = self._evidence, change.kind
         if kind.devices and evidence.devices and kind.devices.isdisjoint(evidence.devices):
             if "cuda" in kind.devices:
@@ -127,7 +135,11 @@ class Scales:
             prior = max(prior, _USED_PRIOR * (0.6 if prior < 0.2 else 1))
         prior *= {"used": 1, "unseen": 0.8 if named else 0.5, "idle": 0.3}[reading.use]
         prior *= min((_PLUMBING.get(word, 1) for word in words), default=1)
-        bonus = match[0] * min(1, 2 * prior) * (1 if match[0] > 0.5 or fit >= 0.3 else 0.5) if match else 0
+        if "validation" in named and self._evidence.before_validation:
+            return Weight(prior * NO_FIT, "it seems to concern validation, and the runs part before any", named, words)
+        if match and match[0] <= 0.5 and fit < 0.25:
+            match = None  # small numbers meet by chance
+        bonus = match[0] * min(1, 2 * prior) if match else 0
         reason = _joined(match[1] if match else self._verdict(fit, role), reading.remark) or "nothing rules it out"
         return Weight(prior * fit + bonus, reason, named | reading.roles, words | reading.words, (values,))
 

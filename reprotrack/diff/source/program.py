@@ -38,14 +38,20 @@ def without_docstrings(tree: ast.Module) -> str:
 
 
 class Program:
-    def __init__(self, trees: Mapping[str, ast.Module], named: Iterable[str] = ()) -> None:
-        """`named` are names that reach the program from outside, such as a config's `_target_`."""
+    def __init__(self, trees: Mapping[str, ast.Module], named: Iterable[str] = (), *, whole: bool = True) -> None:
+        """`named` are names that reach the program from outside, such as a config's `_target_`.
+
+        Of a program that is not `whole`, anything may be used by the part that is missing.
+        """
         cutter = Cutter(Symbols(trees))
         for path, tree in trees.items():
             cutter.block(tree.body, Place(path))
         self.paths = frozenset(trees)
         self.units = cutter.units
+        self.whole = whole
         self._needed = set(named)
+        for unit in () if whole else self.units:
+            self._needed.update(*unit.place.gates, (token for token in unit.gives if ":" not in token))
         self.live: set[Unit] = set()
         self._sweep()
         self.readers: dict[str, list[Unit]] = defaultdict(list)

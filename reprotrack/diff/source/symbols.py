@@ -49,6 +49,7 @@ class Symbols:
         self._constructors: dict[str, list[Function]] = defaultdict(list)
         self._quiet: dict[Function, bool] = {}
         self.plain: set[str] = set()  # counters, lists and dicts: changing one in place changes no tensor
+        self.namespaces: set[str] = set()  # what parse_args returned
         called = set()
         for node in (node for tree in trees.values() for node in ast.walk(tree)):
             if isinstance(node, Function):
@@ -58,7 +59,11 @@ class Symbols:
                 self._constructors[node.name] += methods
             elif isinstance(node, ast.Call):
                 called.add(dotted(node.func))
-            self.plain |= {dotted(target) for target, value in _bindings(node) if _is_plain(value)} - {""}
+            for target, value in _bindings(node):
+                if _is_plain(value) and dotted(target):
+                    self.plain.add(dotted(target))
+                elif isinstance(value, ast.Call) and dotted(value.func).endswith("parse_args") and dotted(target):
+                    self.namespaces.add(dotted(target))
         # What a program saves and loads again is no mere output.
         self._round_trips = {name.replace(".load", ".save") for name in called & {"torch.load", "np.load"}}
 

@@ -16,7 +16,7 @@ from reprotrack.diff.source.calls import dotted, iterates_loader
 from reprotrack.diff.source.symbols import Function, Symbols, parameters, root_name
 
 EVERY_OPTION = "*"
-_OPTIONS = re.compile(r"(.*\.)?(args|opts?|options|flags|cfg|conf|config|hp|hparams|settings)", re.IGNORECASE)
+_OPTIONS = re.compile(r"(.*\.)?(args|options|flags|cfg|conf|config|hp|hparams|settings)", re.IGNORECASE)
 _TEXT_ONLY = ("help", "metavar", "description", "epilog")
 
 
@@ -117,7 +117,8 @@ class Cutter:
         if dotted(call.func).endswith(("add_argument", "ArgumentParser")):
             call.keywords = [keyword for keyword in call.keywords if keyword.arg not in _TEXT_ONLY]
         whole = [keyword.value for keyword in call.keywords if not (function and keyword.arg)]
-        if any(_OPTIONS.fullmatch(dotted(value)) for value in whole + ([] if function else call.args)):
+        passed = {dotted(value) for value in whole + ([] if function else call.args)}
+        if any(_OPTIONS.fullmatch(text) or text in self._symbols.namespaces for text in passed):
             unit.reads.add(EVERY_OPTION)
 
     def _targets(self, targets: Iterable[ast.expr], place: Place, *, in_place: bool = False) -> set[str] | None:

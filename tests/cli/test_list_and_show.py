@@ -1,0 +1,25 @@
+from reprotrack.schema.facts import Fact
+from tests.diff.runs import PARAMETER, changed, training
+from tests.support.commands import reprotrack, reprotrack_json
+from tests.support.records import write_record
+
+
+def test_list_shows_the_newest_last():
+    assert "No runs" in reprotrack("list").stdout
+    for number, name in enumerate(["old", "middle", "new\nline\x1b[2J"]):
+        write_record(f".reprotrack/runs/{number}", training(1), name=name, started=1e9 + number)
+    lines = reprotrack("list", "-n", 2).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["Name", "middle", "new\\nline\\x1b[2J", "There"]
+    assert [run["name"] for run in reprotrack_json("list", code=0)["runs"]][:2] == ["old", "middle"]
+
+
+def test_show_tells_of_an_incomplete_run_and_of_replicas_that_disagree():
+    ranks = {"0": training(), "1": changed(training(), 2, PARAMETER)}
+    facts = [Fact("arg.lr", "config", "0.1"), Fact("gpu.driver", "environment", None, "no NVIDIA driver")]
+    write_record("ddp", ranks, facts, status="killed")
+    text = reprotrack("show", "ddp", "--all").stdout
+    assert text.startswith("KILLED  ddp") and "incomplete: it was killed" in text
+    assert "rank 1 disagrees with rank 0 at step 2, parameter, fc.weight" in text
+    assert "arg.lr = 0.1" in text and "gpu.driver = unknown: no NVIDIA driver" in text
+    body = reprotrack_json("show", "ddp", code=0)
+    assert (body["steps"], body["replicas"][0]["step"], len(body["traces"])) == (5, 2, 2)
