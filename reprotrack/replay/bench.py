@@ -22,7 +22,7 @@ from reprotrack.replay.recipe import Recipe
 from reprotrack.replay.result import Budget, Trial
 from reprotrack.replay.shield.choice import Shield, prepare, remove_tree, shared_folder
 from reprotrack.schema.record import Record, open_record
-from reprotrack.schema.run import RunInfo
+from reprotrack.schema.run import RunInfo, write_run
 
 _LEAST_PATIENCE = 300.0
 _LOG_TAIL = 16_384
@@ -113,6 +113,9 @@ class Bench:
         timeout = min(self._patience, self.seconds_left)
         try:
             launch = Launch(command, plan, env=self._variables(recipe, shared if overlay else None), cwd=recipe.cwd)
+            # The trial's facts must describe the user's command, not the shield's words before it.
+            launch.info = replace(launch.info, command=recipe.command)
+            write_run(launch.folder, launch.info)
             with (folder / "log").open("wb") as log, _stopping_early(shared, follow):
                 info = launch.run(stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout, own_group=True)
         except (ReprotrackError, OSError, ValueError) as error:
