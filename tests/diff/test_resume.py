@@ -8,11 +8,12 @@ from tests.support.commands import python
 
 SCRIPT = """
 import torch, reprotrack
+from torch import nn
 
 def train(checkpoint=None, forget=None):
     torch.manual_seed(0)
     data = torch.randn(10, 4, 3)
-    model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 6)
     if checkpoint:
