@@ -35,7 +35,9 @@ def is_assignment(word: str) -> bool:
 def split_words(words: Sequence[str], parameters: Sequence[Parameter] = ()) -> list[Piece]:
     options = {option: (name, count) for name, strings, count in parameters for option in strings}
     positionals = [(name, count) for name, strings, count in parameters if not strings]
-    pieces, loose, index = [], [], 0
+    pieces: list[Piece] = []
+    loose: list[int] = []
+    index = 0
     while index < len(words):
         if words[index] == "--":
             loose += range(index + 1, len(words))

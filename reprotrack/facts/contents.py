@@ -124,12 +124,14 @@ class FileFacts:
                 self.by_path[path] = self._fact(snapshot, folder, cwd)
                 snapshot.content = None
         kinds = Counter(os.path.splitext(path)[1] for path, fact in self.by_path.items() if fact.category == "data")
+        overflowing = {os.path.splitext(path)[1] for path in list(self._watcher.counted)}
         facts = []
         for path, fact in self.by_path.items():
             if chosen.get(path):
                 fact = replace(fact, detail={**fact.detail, "chosen": "yes"})
             elif fact.category == "data" and kinds[os.path.splitext(path)[1]] > MANY:
-                fact = replace(fact, detail={**fact.detail, "one_of_many": "yes"})
+                many = "past the limit" if os.path.splitext(path)[1] in overflowing else "yes"
+                fact = replace(fact, detail={**fact.detail, "one_of_many": many})
             facts.append(fact)
         written = [path for path in list(self._watcher.written) if not path.startswith((inside, "/dev/null"))]
         return facts + self._listings(cwd) + self._counted(cwd) + _written(written, cwd)
@@ -147,11 +149,14 @@ class FileFacts:
         return Fact(fact_id, category, value, snapshot.problem if value is None else None, (), detail)
 
     def _counted(self, cwd: str) -> list[Fact]:
-        counted = sorted((shown_path(path, cwd), size) for path, size in dict(self._watcher.counted).items())
+        counted = dict(self._watcher.counted)
         if not counted:
             return []
         count = f"{len(counted):,}{' or more' if len(counted) >= COUNTED_FILES else ''}"
-        digest = xxh3_64_hexdigest(ascii(counted).encode())
+        # With the files that did get a fact, since workers race for those places.
+        sizes = {path: self._watcher.read[path].size for path, fact in self.by_path.items() if fact.category == "data"}
+        entries = sorted((shown_path(path, cwd), size) for path, size in {**sizes, **counted}.items())
+        digest = xxh3_64_hexdigest(ascii(entries).encode())
         return [Fact("files.more", "data", f"{digest} ({count} files, by name and size alone)")]
 
     def _listings(self, cwd: str) -> list[Fact]:

@@ -120,7 +120,7 @@ def secret_spans(text: str, *, code: bool) -> Iterator[Span]:
         if looks_random(match[1]) or (not match[2] and len(match[1]) >= 16 and not is_plain(match[1])):
             yield Span(*match.span(1), "URL_TOKEN")
     for match in _IN_CONTEXT.finditer(text):
-        if not match[1].isalpha() or looks_random(match[1]):
+        if re.search(r"[\d=]|[a-z][A-Z]", match[1]):  # "Basic understanding." is prose
             yield Span(*match.span(1), "TOKEN")
     for match in _PRIVATE_KEY.finditer(text):
         if len(match[1]) >= 32:

@@ -190,13 +190,13 @@ _UNLISTED = _installed("is a fact that this version does not know", 0.3)
 # Names of options, keys and variables that label a run or say where its outputs go.
 _LABEL = re.compile(
     r"(.*_)?(out|output|outputs|save|log|logs|logging|result|results|work|run|exp|experiment|tb|tensorboard|report)"
-    r"_?(dir|folder|path|root|file|to)|out|output|(run|exp|experiment|job|project)_?(name|id)?|name|tags?|label|"
-    r"comment|notes?|description|ticket|verbose|verbosity|quiet|(no_)?progress(_bar)?|(.*_)?log_?level|"
+    r"_?(dir|folder|path|root|file|to)|out|output|(run|exp|experiment|job|project)_?(name|id)|project|name|tags?|"
+    r"label|comment|notes?|description|ticket|verbose|verbosity|quiet|(no_)?progress(_bar)?|(.*_)?log_?level|"
     r"(wandb|mlflow|comet|neptune|ci|github|slurm_job)_.*|.*_(job|build|run)_(id|number)|"
     r"hostname|user|home|pwd|tmpdir|master_(addr|port)|torchelastic_.*"
 )
 # Logging often changes nothing, but it may run the model or draw from a generator.
-_REPORTING = re.compile(r"(.*_)?(log|logging|print|report|display|plot|save|checkpoint|ckpt|dashboard)(_.*)?|digits")
+_REPORTING = re.compile(r"(.*_)?(log|logger|logging|print|report|display|plots?|plotting|save|dashboard)(_.*)?")
 
 _KEY_FACTS = (
     "config.* arg.* launcher.* backend.* threads.torch lib.* gpu.* cpu.model cpu.capability python.version seed.* "
@@ -238,6 +238,8 @@ def _by_id(fact_id: str) -> Kind:
             return replace(kind, about="labels the run or its outputs", prior=0.03, harmless=True)
         if _REPORTING.fullmatch(whole):
             return replace(kind, prior=0.15)
+    if family in ("code", "file") and _REPORTING.fullmatch(name.rpartition("/")[2].partition(".")[0].lower()):
+        return replace(kind, prior=kind.prior / 2)
     return kind
 
 
@@ -261,6 +263,8 @@ def describe(fact_id: str, *sides: Fact | None) -> Kind:
         return replace(kind, echo=True, prior=kind.prior / 2)
     if one_sided and family == "package":
         return replace(kind, echo=True, prior=0.05)
+    if one_sided and facts[0].detail.get("one_of_many") == "past the limit":
+        return replace(kind, about="is one of more files than are recorded one by one", prior=0.02, harmless=True)
     if one_sided and family == "file":
         return replace(kind, prior=0.1 if facts[0].detail.get("one_of_many") else 0.4)
     return kind

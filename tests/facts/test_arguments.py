@@ -29,8 +29,14 @@ def test_parsed_values_and_defaults_are_facts_and_each_can_be_set_alone():
     typed = ["--learn=1e-2", "-j4", "--no-amp", "fit", "a.csv", "--sizes", "3", "4", "--extra", "-1"]
     a, b = facts_of(PARSER.format(lr=0.1), *typed), facts_of(PARSER.format(lr=0.1), "fit", "b.csv")
     assert a.family("arg.") == {
-        **{"lr": "0.01", "j": "4", "amp": "False", "hook": "<function <lambda>>", "mode": "fit"},
-        **{"data": "a.csv", "sizes": "[3, 4]", "extra": "-1"},
+        "lr": "0.01",
+        "j": "4",
+        "amp": "False",
+        "hook": "<function <lambda>>",
+        "mode": "fit",
+        "data": "a.csv",
+        "sizes": "[3, 4]",
+        "extra": "-1",
     }
 
     def undo(name):
@@ -63,8 +69,12 @@ def test_click_options_are_parsed_values():
 def test_without_a_parser_the_words_are_split_sensibly():
     _, facts = undeclared("in.csv 7 --lr -0.5 depth=3 --fast --batch-size=8")
     assert {key: fact.value for key, fact in facts.items()} == {
-        **{"arg.1": "in.csv", "arg.2": "7", "arg.lr": "-0.5"},
-        **{"arg.depth": "3", "arg.fast": "True", "arg.batch_size": "8"},
+        "arg.1": "in.csv",
+        "arg.2": "7",
+        "arg.lr": "-0.5",
+        "arg.depth": "3",
+        "arg.fast": "True",
+        "arg.batch_size": "8",
     }
 
 

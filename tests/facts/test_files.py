@@ -53,6 +53,10 @@ def test_a_folder_of_many_files_is_bounded_and_leaves_room_for_others():
     assert len(run.family("file.images/")) == files.FILES_OF_A_KIND
     assert "(50 files" in run.value("files.more")
     assert "file.weights.pt" in run
+    backwards = facts_of("import glob\nfor name in [*glob.glob('images/*')[::-1], 'weights.pt']: open(name).read()")
+    assert backwards.value("files.more") == run.value("files.more")
+    assert run.keys() - backwards.keys()
+    assert all(describe(key, run[key], None).harmless for key in run.keys() - backwards.keys())
     assert json.loads(run["listing.images"].detail["names"]) == os.listdir("images")
 
 

@@ -49,9 +49,16 @@ def test_keys_are_resolved_without_calling_a_resolver_and_typed_ones_are_the_roo
     a, b = facts_of(APP, env=env), facts_of(APP, "model=big", "lr=2e-1", env=env)
     assert b.done.stdout == python("train.py", env=env).stdout
     assert b.family("config.") == {
-        **{"steps": "3", "model": "big", "model.width": "8", "lr": "0.2", "warm": "0.2", "noise": "${draw:}"},
-        **{"later": "???", "depth": "50000"},
-        **{"db.password": "__secret_env_LOGIN__", "db.url": "db://__secret_env_LOGIN__"},
+        "steps": "3",
+        "model": "big",
+        "model.width": "8",
+        "lr": "0.2",
+        "warm": "0.2",
+        "noise": "${draw:}",
+        "later": "???",
+        "depth": "50000",
+        "db.password": "__secret_env_LOGIN__",
+        "db.url": "db://__secret_env_LOGIN__",
     }
     assert "planted" not in b.everything_stored()
     assert b.value("env.DEPTH") == "50000"

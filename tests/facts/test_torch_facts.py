@@ -81,8 +81,10 @@ def test_seeds(runs):
 
 def test_restored_state(runs):
     assert runs[0].family("resume.") == {
-        **{"model.Net": "restored", "generator.numpy": "restored"},
-        **{"scheduler.StepLR": "fresh", "optimizer.SGD": "empty"},
+        "model.Net": "restored",
+        "generator.numpy": "restored",
+        "scheduler.StepLR": "fresh",
+        "optimizer.SGD": "empty",
     }
 
 
