@@ -13,7 +13,7 @@ from reprotrack.replay.advice import how_to_test, pins
 from reprotrack.replay.files import is_file_fact
 from reprotrack.replay.inquiry import NOTHING, Inquiry
 from reprotrack.replay.result import Cause, Change, Explanation, Noise, Outcome, Untested
-from reprotrack.replay.search import Knobs
+from reprotrack.replay.search import Finding, Knobs
 from reprotrack.replay.timeline import STEP_END
 
 
@@ -67,7 +67,7 @@ class Conclusion:
         forward, reverse = self._found.forward, self._found.reverse
         assert forward
         # Where each crashes the script without the other, they cannot be told apart.
-        proven = forward.knobs - forward.companions or forward.knobs
+        proven = forward.knobs - forward.companions - self._read_because_of_others(forward) or forward.knobs
         together = reverse.knobs - reverse.companions - forward.knobs if reverse else NOTHING
         steps = {name: forward.without[name].position[0] for name in forward.knobs - forward.companions}
         steps.update({name: reverse.without[name].position[0] for name in together if reverse})
@@ -101,6 +101,17 @@ class Conclusion:
             noise=noise and noise.noise(self._panel.base),
             fix=tuple(fix),
             notes=tuple(notes),
+        )
+
+    def _read_because_of_others(self, finding: Finding) -> Knobs:
+        """Files of the baseline alone that the script, when they were there, read only with another knob turned."""
+        return frozenset(
+            name
+            for name in finding.knobs - self._inquiry.candidate.facts.keys()
+            for other in finding.knobs - {name}
+            if is_file_fact(name)
+            and finding.without[name].position == finding.without[other].position
+            and not self._shows_baseline(finding.knobs - {other}, name)
         )
 
     def _extent(self) -> str:

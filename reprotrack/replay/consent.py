@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from reprotrack.facts.redact import redact_text
 from reprotrack.replay.knob import Depth
 from reprotrack.replay.panel import Panel
 from reprotrack.replay.result import Budget, Proposal
@@ -31,7 +30,7 @@ def propose(panel: Panel, environ: Mapping[str, str], unshielded: str, budget: B
         settings.append(f"files that trials do not see: {len(hidden):,}, such as {hidden[0]}")
     if missing := panel.missing_secrets:
         settings.append(f"secrets left as placeholders; export to supply them: {' '.join(missing)}")
-    variables = tuple((name, redact_text(value)) for name, value in pairs if value is not None)
+    variables = tuple((name, value) for name, value in pairs if value is not None)
     return Proposal(panel.base.cwd, commands, variables, tuple(panel.files.shown), tuple(settings), unshielded, budget)
 
 

@@ -60,11 +60,10 @@ class Files:
         return os.path.normpath(os.path.join(self._cwd, fact_id.partition(".")[2].replace("\0", "")))
 
     def of_candidate(self) -> Placed:
-        """What it read is put back. What it only wrote is taken away, lest a trial resume from it."""
-        info, facts = self._candidate.info, self._candidate.facts
-        outputs = [os.path.normpath(path) for path in listed_in(facts.get("files.written"), "paths")]
-        moved = (os.path.join(self._cwd, path.removeprefix(info.cwd.rstrip("/") + "/")) for path in outputs)
-        placed: Placed = {path: Source(None) for path in moved if os.path.isfile(path) and not path.startswith("/dev/")}
+        """What it read is put back. What else either run wrote is taken away, lest a trial resume from it."""
+        facts = self._candidate.facts
+        outputs = (*self._outputs(self._baseline), *self._outputs(self._candidate))
+        placed: Placed = dict.fromkeys(outputs, Source(None))
         for fact in facts.values():
             if is_file_fact(fact.id) and not self._of_another_rank(fact):
                 found = self._place(self._candidate, fact)
@@ -100,6 +99,12 @@ class Files:
                 pattern = re.compile(rf"(?<![\w-]){name}(?![\w-])")
                 if pattern.search(old) and not pattern.search(new):
                     yield other
+
+    def _outputs(self, record: Record) -> list[str]:
+        inside = record.info.cwd.rstrip("/") + "/"
+        written = listed_in(record.facts.get("files.written"), "paths")
+        paths = (os.path.normpath(os.path.join(self._cwd, path.removeprefix(inside))) for path in written)
+        return [path for path in paths if os.path.isfile(path) and not path.startswith("/dev/")]
 
     def _text(self, record: Record, fact_id: str) -> str:
         fact = record.facts.get(fact_id)

@@ -134,6 +134,15 @@ def test_a_checkpoint_that_each_run_resumes_from_and_overwrites():
     assert Path("last.txt").read_text() == "1000.0"
 
 
+def test_the_switch_that_resumes_is_the_cause_and_not_the_checkpoint():
+    resume = "start = float(open('last.txt').read()) if args.late == 'resume' and os.path.exists('last.txt') else 1"
+    script(resume, "start", after="open('last.txt', 'w').write(str(total))")
+    write("last.txt", "5")
+    run("a", "--late", "resume")
+    run("b")
+    assert causes(explain()) == causes(explain("b", "a")) == {"arg.late"}
+
+
 def test_a_script_that_refuses_to_reuse_its_output_folder_is_still_rerun():
     script("os.makedirs('out/' + args.run_name)")
     run("a", "--run-name", "one")

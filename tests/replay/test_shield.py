@@ -126,7 +126,8 @@ def test_files_are_swapped_and_hidden_only_for_the_trial(shield, tmp_path, needs
     }
     code = """
 import os
-print(open("link.txt").read(), open("new/folder/large.txt").read(), os.path.exists("out/old.txt"), "out" in os.listdir())
+print(open("link.txt").read(), open("new/folder/large.txt").read(), end=" ")
+print(os.path.exists("out/old.txt"), "out" in os.listdir())
 open("new/folder/large.txt", "w").write("changed")
 """
     done = behind(shield, tmp_path / "scratch", work, code, files=files)
