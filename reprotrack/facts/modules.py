@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
-from reprotrack.facts.watch.origins import origin, shown_path
+from reprotrack.facts.watch.origins import is_installed, origin, shown_path
 from reprotrack.schema.facts import Fact
 
 _RECORDERS_OWN = {"xxhash", "reprotrack", "hydra_plugins", "sitecustomize", "usercustomize"}
@@ -28,7 +28,7 @@ def module_files() -> dict[str, str]:
     files = {name: attribute(module, "__file__") for name, module in sys.modules.copy().items()}
     # torch.ops and its like claim a bare file name.
     return {
-        name: os.path.abspath(path)
+        name: path if is_installed(path) else os.path.abspath(path)
         for name, path in files.items()
         if isinstance(path, str) and (os.sep in path or name == "__main__")
     }
