@@ -64,9 +64,7 @@ def main() -> None:
     )
     print(f"{name}: {sizes.blocks} blocks on {sizes.shape}")
     print(f"a trip takes {plain:.1f} ms unchecked and {full:.1f} ms checked")
-    print(
-        f"throughput {statistics.median(shares):.1%} (from {min(shares):.1%} to {max(shares):.1%} in {len(shares)} rounds)"
-    )
+    print(f"throughput {statistics.median(shares):.1%} (rounds from {min(shares):.1%} to {max(shares):.1%})")
     for note in work.queue.notes:
         print(note.text)
 

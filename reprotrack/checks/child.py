@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,17 +79,17 @@ class Child:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
-    def receive(self) -> list[Message]:
-        """What was sent since the last call. It does not wait."""
+    def receive(self) -> Iterator[Message]:
+        """What was sent since the last call, without waiting. A message that Ctrl-C interrupts is given again."""
         with open(self._folder / child_main.MESSAGES, "rb") as file:
             file.seek(self._read)
-            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
-        self._read += len(whole_lines)
-        messages = [json.loads(line) for line in whole_lines.splitlines()]
-        for message in messages:
+            *whole_lines, _ = file.read().split(b"\n")
+        for line in whole_lines:
+            message = json.loads(line)
             self.finished |= "finished" in message
             self._error = message.get("error", self._error)
-        return messages
+            yield message
+            self._read += len(line) + 1
 
     def ask_to_stop(self) -> None:
         (self._folder / child_main.STOP).touch()

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from reprotrack.cli.output import FAILED, INCONCLUSIVE, PASSED, answer, answer_json, tell
+from reprotrack.errors import ReprotrackError
 
 mlflow_option = click.option("--mlflow", is_flag=True, help="Log the result and this machine's facts to MLflow.")
 
@@ -15,7 +16,11 @@ def _log(name: str, body: dict[str, Any], text: str) -> None:
     from reprotrack.checks.fingerprint import fingerprint
     from reprotrack.publish.results import log_check
 
-    tell(f"MLflow    {log_check(name, body['verdict'] == 'passed', body, text, fingerprint())}")
+    passed = {"passed": True, "failed": False, "inconclusive": None}[body["verdict"]]
+    try:
+        tell(f"MLflow    {log_check(name, passed, body, text, fingerprint())}")
+    except ReprotrackError as error:  # the exit code stays the check's own
+        tell(f"warning: the result was not stored in MLflow: {error.message} [not-stored]")
 
 
 def hand_over(name: str, body: dict[str, Any], text: str, *, as_json: bool, mlflow: bool) -> int:

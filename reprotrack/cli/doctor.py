@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+
 import click
 
 from reprotrack.cli.check_result import hand_over, listed, mlflow_option
@@ -17,6 +20,9 @@ def command(modules: tuple[str, ...], as_json: bool, mlflow: bool) -> int:
 
     Exits 1 if something is broken. Having no GPU is not.
     """
+    # `python -m` puts the working folder first, where the very files that we look for would hide our own imports.
+    if sys.path[0] == os.getcwd():
+        del sys.path[0]
     from reprotrack.checks.doctor.examine import doctor_json, examine
     from reprotrack.report.doctor import doctor_text
 

@@ -13,7 +13,7 @@ from reprotrack.checks.doctor.probe_native import cuda_version
 
 MAX_ERROR = 1e-4  # relative; a healthy float32 device shows under 1e-6, and one forced to TF32 about 3e-4
 
-_NO_DEVICE, _STUB = 100, 34  # CUresult values
+_STUB, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101  # CUresult values
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ def _reasons(torch: Answer, driver: Answer, environ: Mapping[str, str], cards: i
     present = bool(driver.get("visible") or driver.get("installed"))
     if_present: Status = "failed" if present else "note"
     built_for, supported, status = torch.get("cuda"), driver.get("cuda"), driver.get("status")
+    chosen = environ.get("CUDA_VISIBLE_DEVICES")
     if torch.get("version") and not built_for and not torch.get("hip"):
         advice = "Install a CUDA build of torch to use the GPU." if present else "A GPU would need a CUDA build."
         yield Finding(
@@ -104,7 +105,7 @@ def _reasons(torch: Answer, driver: Answer, environ: Mapping[str, str], cards: i
         summary = f"the driver is too old: it supports CUDA {cuda_version(supported)} and torch needs {built_for}"
         advice = f"Upgrade the driver, or install a torch built for CUDA {supported // 1000}."
         yield Finding("gpu.driver-too-old", if_present, summary, advice)
-    elif (chosen := environ.get("CUDA_VISIBLE_DEVICES")) is not None and not driver.get("visible"):
+    elif chosen is not None and not driver.get("visible") and status in (None, _NO_DEVICE, _INVALID_DEVICE):
         meant = chosen.strip() in ("", "-1")
         summary = f'CUDA_VISIBLE_DEVICES="{chosen}" ' + ("hides every GPU" if meant else "names no usable GPU")
         advice = "Unset it to use a GPU; `nvidia-smi -L` lists them."

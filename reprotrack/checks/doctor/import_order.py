@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reprotrack.checks.child import Answer, Call, run_calls
 from reprotrack.checks.doctor.findings import Finding
 from reprotrack.numerics.difference import Difference
-from reprotrack.numerics.ulp import difference, to_float64
 
 MAX_MODULES = 4  # 24 processes
 
@@ -39,9 +39,11 @@ def _run(orders: Sequence[Sequence[str]]) -> list[Answer]:
 def _measure(modules: tuple[str, ...], answer: Answer, first: Answer) -> Order:
     if answer.problem:
         return Order(modules, problem=answer.problem)
+    from reprotrack.numerics.ulp import difference  # only now: the doctor must also work where numpy is broken
+
     output, expected = (bytes.fromhex(each.get("output")) for each in (answer, first))
     own, theirs = set(answer.get("mapped")), set(first.get("mapped"))
-    values = tuple(to_float64(output, "float32").tolist())
+    values = tuple(array("f", output))
     apart = difference(expected, output, "float32")
     return Order(modules, answer.get("device"), values, apart, (*sorted(own - theirs),), (*sorted(theirs - own),))
 
@@ -75,7 +77,7 @@ def _judge(orders: Sequence[Order]) -> Finding:
     other, apart = changed[0]
     # The order is blamed only if each side repeats its own result.
     for order, again in zip((first, other), _run([first.modules, other.modules]), strict=True):
-        if again.problem or to_float64(bytes.fromhex(again.get("output")), "float32").tolist() != list(order.output):
+        if again.problem or tuple(array("f", bytes.fromhex(again.get("output")))) != order.output:
             summary = f"the MLP's result changes between two runs that both import {order}"
             return Finding("import-order.unsteady", "failed", summary, "Run `reprotrack soak` to test the device.")
     summary = (

@@ -90,8 +90,10 @@ def _cumsum(form: Format, terms: Array, axis: int) -> Expected:
 
 def _matmul(form: Format, a: Array, b: Array, tf32: bool) -> Expected:
     left, right = np.abs(_finite(a)), np.abs(_finite(b))
-    total = np.asarray(left @ right)
-    product = _accumulated(form, np.asarray(a @ b), a.shape[-1], total, total, np.sqrt(left**2 @ right**2))
+    value, total, count = np.asarray(a @ b), np.asarray(left @ right), a.shape[-1]
+    # The partial sums are too many to compute, so the drift is that of a sum that grows evenly and always rounds up.
+    drift = form.u * count * np.abs(_finite(value)) / 2
+    product = _accumulated(form, value, count, total, total, np.sqrt(left**2 @ right**2), drift)
     lost = 2 * _TF32_STEP * total if tf32 and form.name == "float32" else 0
     return product.then(product.value, lambda error: error + lost)
 

@@ -166,10 +166,11 @@ class Supervisor:
     def _end(self, worker: _Worker, exit_code: int) -> None:
         worker.ended = True
         problem, device = worker.child.problem(), worker.state.device
-        if problem is None or self._interrupted:
+        ended_with_us = self._interrupted and (worker.platform is None or -exit_code == signal.SIGTERM)
+        if problem is None or ended_with_us:
             return
         if worker.fault:
-            self._notes.append(f"the worker for {device} then {problem}")
+            self._notes.append(f"after the fault, the worker for {device} ended too: {problem}")
         elif -exit_code in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
             smaller = max(1, self._plan.sizes.batch_size // 2)
             self._cut_short = f"the worker for {device} was killed from outside; if memory ran out, try -bs {smaller}"

@@ -131,10 +131,9 @@ class _Soak:
         rerun = self.work.trip()
         steady = all(self.work.trip(rerun) is rerun for _ in range(RERUNS - 1))
         wrong, other = latest, first
-        # Reruns that agree with neither trip would make two faults, which is no passing one.
-        healthy = (
-            steady and rerun.within_tolerance and (first is latest or rerun.digests in (first.digests, latest.digests))
-        )
+        # A passing fault is one trip that all the others contradict. That can be the first only if none repeated it.
+        lone_first = number <= 1 and (first is latest or rerun.digests == latest.digests)
+        healthy = steady and rerun.within_tolerance and (lone_first or rerun.digests == first.digests)
         if healthy:
             wrong, number, other = (first, 0, rerun) if rerun.digests == latest.digests else (latest, number, rerun)
         site = first_difference(wrong.digests, other.digests)

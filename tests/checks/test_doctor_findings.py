@@ -1,0 +1,149 @@
+"""The doctor's reasoning, on simulated layouts and answers."""
+
+import json
+import os
+
+import pytest
+
+from reprotrack.checks.child import Answer
+from reprotrack.checks.doctor import devices, packages
+from reprotrack.checks.doctor.libraries import Copy, library_findings
+from reprotrack.checks.doctor.locations import Machine, find_copies
+from reprotrack.checks.doctor.probe_native import cudnn_version
+from tests.support.commands import write
+
+CUDA_TORCH, CPU_TORCH = {"version": "2.9.0", "cuda": "13.0"}, {"version": "2.9.0+cpu", "cuda": None}
+ONE_GPU = {"cuda": 13000, "installed": 1, "visible": 1}
+NONE_VISIBLE = {**ONE_GPU, "visible": 0, "status": 100}
+
+
+def answer(message):
+    return Answer((message,), None)
+
+
+def outline(findings):
+    return [(finding.id, finding.status) for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("torch", "driver", "visible", "cards", "expected"),
+    [
+        (CPU_TORCH, {"missing": "x"}, None, 0, [("gpu.cpu-build", "note"), ("gpu.no-driver", "note")]),
+        (CPU_TORCH, ONE_GPU, None, 1, [("gpu.cpu-build", "warning")]),
+        (CUDA_TORCH, {"missing": "x"}, None, 1, [("gpu.no-driver", "warning")]),
+        (CUDA_TORCH, {**ONE_GPU, "cuda": 12040}, None, 1, [("gpu.driver-too-old", "failed")]),
+        (CUDA_TORCH, NONE_VISIBLE, "", 1, [("gpu.hidden", "note")]),
+        (CUDA_TORCH, NONE_VISIBLE, "7", 1, [("gpu.hidden", "failed")]),
+        (CUDA_TORCH, {"cuda": 13000, "status": 803}, "0", 1, [("gpu.driver-broken", "failed")]),
+        (CUDA_TORCH, {"cuda": 13000, "status": 100}, None, 0, [("gpu.none", "note")]),
+        (CUDA_TORCH, ONE_GPU, None, 1, [("gpu.unusable", "failed")]),
+    ],
+)
+def test_why_there_is_no_gpu(torch, driver, visible, cards, expected):
+    environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    assert outline(devices.why_no_gpu(answer(torch), answer(driver), environ, cards)) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(3e-7, "ok"), (0.01, "failed"), (float("nan"), "failed"), (None, "failed")]
+)
+def test_a_device_must_compute_what_the_cpu_does(error, status):
+    found = devices.device_findings(answer({"device": {"device": "cuda:0", "error": error}}))
+    assert outline(found) == [("device.cuda:0", status)]
+
+
+def test_both_encodings_of_cudnn_versions():
+    assert [cudnn_version(number) for number in (7605, 8907, 90100, 91002)] == ["7.6.5", "8.9.7", "9.1.0", "9.10.2"]
+
+
+def found_in(machine, root):
+    return {os.path.relpath(copy.path, root): copy.origin for copy in find_copies(machine)}
+
+
+def test_linux_search_paths(tmp_path):
+    expected = {
+        "site/nvidia/cudnn/lib/libcudnn.so.9": "wheel",
+        "site/nvidia/cu13/lib/libcublas.so.13": "wheel",
+        "site/torch/lib/libcudart-d0da41ae.so.11.0": "wheel",
+        "conda/lib/libnccl.so.2": "conda",
+        "usr/lib/x86_64-linux-gnu/libcudnn.so.8.9.7": "system",
+        "usr/local/cuda-12.4/lib64/libcublas.so.12": "system",
+        "cached/libnccl.so.2": "system",
+        "toolkit/lib64/libcudart.so.12": "CUDA_HOME",
+        "mine/libcudnn.so": "LD_LIBRARY_PATH",
+    }
+    others = ["conda/conda-meta/history", "mine/libcudnn_ops.so.9", "mine/libcublasLt.so.12", "stubs/libcublas.so"]
+    for path in (*expected, *others):
+        write(path, "")
+    os.symlink("libcudnn.so.8.9.7", "usr/lib/x86_64-linux-gnu/libcudnn.so.8")
+    environ = {"CONDA_PREFIX": "conda", "CUDA_HOME": "toolkit", "LD_LIBRARY_PATH": "mine::absent:stubs"}
+    assert found_in(Machine(False, environ, ["site"], [], ["cached/libnccl.so.2"], tmp_path), tmp_path) == expected
+
+
+def test_windows_search_paths(tmp_path):
+    expected = {
+        "site/torch/lib/cudnn64_9.dll": "wheel",
+        "site/nvidia/cublas/bin/cublas64_12.dll": "wheel",
+        "conda/Library/bin/cudart64_110.dll": "conda",
+        "Program Files/NVIDIA GPU Computing Toolkit/CUDA/v12.1/bin/cudnn64_8.dll": "system",
+        "Program Files/NVIDIA/CUDNN/v9.10/bin/12.9/cudnn64_9.dll": "system",
+        "toolkit/bin/x64/cublas64_13.dll": "CUDA_PATH_V13_0",
+        "my tools/CUDNN64_7.DLL": "PATH",
+    }
+    for path in (*expected, "conda/conda-meta/history", "site/torch/lib/cudnn_ops64_9.dll"):
+        write(path, "")
+    environ = {"PROGRAMFILES": "Program Files", "CUDA_PATH_V13_0": "toolkit", "PATH": 'absent;"my tools";'}
+    assert found_in(Machine(True, environ, ["site"], ["conda"]), tmp_path) == expected
+
+
+def test_which_library_choices_matter():
+    def judge(**mapped):
+        copies = [
+            Copy("cudnn", path, origin, version, True, None, tuple(name for name in mapped if path in mapped[name]))
+            for path, origin, version in ((wheel, "wheel", "9.19.0"), (system, "system", "9.14.0"))
+        ]
+        return outline(library_findings(copies, mapped))
+
+    wheel, system = "/wheel/libcudnn.so.9", "/system/libcudnn.so.9"
+    assert judge(torch=[wheel, "/wheel/libcudnn_ops.so.9"]) == [("lib.cudnn.versions", "note")]
+    assert judge(torch=[system]) == [("lib.cudnn.overridden", "warning")]
+    assert judge(torch=[wheel, "/system/libcudnn_ops.so.9"]) == [("lib.cudnn.mixed", "warning")]
+    assert judge(torch=[wheel], CuPy=[system]) == [("lib.cudnn.versions", "warning")]
+
+
+def installed(*releases):
+    for name, version in (release.split("==") for release in releases):
+        write(f"site/{name.replace('-', '_')}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+    write("site/half_removed-1.0.dist-info/RECORD", "")
+    return packages.installed_packages(["site"])
+
+
+def test_pip_against_conda():
+    site = "lib/python3.11/site-packages"
+    for name, version, files in (
+        ("pytorch", "1.12.1", [f"{site}/torch-1.12.1-py3.11.egg-info/PKG-INFO"]),
+        ("numpy-base", "1.26.0", [f"{site}/numpy-1.26.0.dist-info/METADATA"]),
+        ("xxhash", "0.8.2", ["lib/libxxhash.so"]),
+    ):
+        write(f"conda/conda-meta/{name}.json", json.dumps({"name": name, "version": version, "files": files}))
+    write("conda/conda-meta/cut.json", "{")
+    (finding,) = packages.conda_findings(["conda"], installed("torch==1.13.0+cu117", "numpy==1.26", "xxhash==3.4"))
+    assert finding.summary.startswith("conda lists torch 1.12.1, but pip lists 1.13.0+cu117")
+
+
+def test_cupy_builds_and_double_installs():
+    assert outline(packages.cupy_build_findings(installed("cupy-cuda12x==13.0"), "12.4")) == []
+    assert outline(packages.cupy_build_findings(installed(), "13.0")) == [("package.cupy-cuda", "warning")]
+    assert outline(packages.cupy_build_findings(installed("cupy==12.0"), None)) == [("package.two-cupy", "failed")]
+    twice = installed("six==1.0", "six==2.0", "torch==2.1.0")
+    assert outline(packages.duplicate_findings(twice, {"torch": "2.1.0+cpu"})) == [("package.duplicate", "warning")]
+    assert ("package.stale", "warning") in outline(packages.duplicate_findings(twice, {"torch": "2.0.1"}))
+
+
+def test_only_real_shadowing_is_reported():
+    for path in ("site/yaml/__init__.py", "site/wandb/__init__.py", "site/tests/__init__.py"):
+        write(path, "")
+    for path in ("work/yaml.py", "work/wandb/run.log", "work/tests/__init__.py", "work/model.py"):
+        write(path, "")
+    (finding,) = packages.shadow_findings(["work"], [os.path.abspath("work"), os.path.abspath("site")])
+    assert "work/yaml.py hides" in finding.summary
