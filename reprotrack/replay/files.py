@@ -6,12 +6,15 @@ import glob
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from reprotrack.facts.contents import file_value
 from reprotrack.facts.redact import restore_file
+from reprotrack.facts.secret_shapes import is_credential_file
+from reprotrack.facts.variables import settings_in_env_file
 from reprotrack.replay.knob import Depth, Knob
 from reprotrack.replay.recipe import Recipe, Source
 from reprotrack.schema.facts import Fact
@@ -19,6 +22,7 @@ from reprotrack.schema.record import Record
 
 Placed = dict[str, Source | None]  # by path; None leaves the file as it is on disk
 
+_SETTING = re.compile(r"(\w+)=([\w.-]+)")
 _LARGEST_REDACTED = 4 << 20  # of the file whose secrets fill a kept copy
 
 
@@ -117,7 +121,7 @@ class Files:
 
     def _place(self, record: Record, fact: Fact) -> Placed | None:
         key = fact.id, fact.value
-        if key not in self._found or self._found[key] is None:
+        if key not in self._found:
             self._found[key] = self._look_for(record, fact)
         return self._found[key]
 
@@ -132,15 +136,38 @@ class Files:
         if original != path and file_value(original, source=code) == fact.value:
             self.shown[path, original] = None
             return {path: Source(original, link=not code)}
+        if is_credential_file(path) and (present := _present(path)):
+            settings = dict(_SETTING.findall(fact.value))
+            self.shown[
+                path, f"the file as it is now, with {', '.join(map('='.join, settings.items())) or 'no settings'}"
+            ] = None
+            copy = self._copy(_with_settings(present, settings), path)
+            return {path: Source(str(copy))} if file_value(copy) == fact.value else None
         return None
 
-    def _copy(self, content: bytes, path: str, *, redacted: bool) -> Path:
+    def _copy(self, content: bytes, path: str, *, redacted: bool = False) -> Path:
         if redacted:
-            readable = os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _LARGEST_REDACTED
-            content, missing = restore_file(content, Path(path).read_bytes() if readable else None, path, self._environ)
+            content, missing = restore_file(content, _present(path), path, self._environ)
             self.missing_secrets.update(missing)
         self._copies.mkdir(exist_ok=True)
-        copy = self._copies / str(len(self.shown))
+        copy = Path(tempfile.mkdtemp(dir=self._copies), os.path.basename(path) or "file")
         copy.write_bytes(content)
         copy.chmod(0o700 if content.startswith(b"#!") else 0o600)
         return copy
+
+
+def _present(path: str) -> bytes | None:
+    readable = os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= _LARGEST_REDACTED
+    return Path(path).read_bytes() if readable else None
+
+
+def _with_settings(env_file: bytes, settings: dict[str, str]) -> bytes:
+    """A .env file is never kept, but its fact lists the switches and numbers in it. The secrets stay today's."""
+    wanted, lines = dict(settings), []
+    for line in env_file.decode("utf-8-sig", "surrogateescape").splitlines():
+        name = line.removeprefix("export ").partition("=")[0].strip()
+        if name in wanted:
+            lines.append(f"{line.partition('=')[0]}={wanted.pop(name)}")
+        elif not settings_in_env_file(line.encode(errors="replace")):
+            lines.append(line)
+    return "\n".join([*lines, *map("=".join, wanted.items()), ""]).encode(errors="surrogateescape")

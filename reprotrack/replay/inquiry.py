@@ -205,8 +205,10 @@ class Inquiry:
         return None
 
     def _challenge(self, causes: Knobs) -> Outcome | None:
-        """A cause that looked harmless has to hold under other draws too."""
-        if causes.isdisjoint(suspect.id for suspect in self.comparison.folded):
+        """A surprise has to hold in repeats too: a cause that looked harmless, or one that needs another."""
+        reverse = self.findings.reverse
+        alone = reverse is None or reverse.knobs - reverse.companions == causes
+        if alone and causes.isdisjoint(suspect.id for suspect in self.comparison.folded):
             return None
         return self._repeat(self.forward, causes, draws=2)
 

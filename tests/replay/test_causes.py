@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from pathlib import Path
 
@@ -103,6 +104,19 @@ def test_a_file_that_one_run_alone_found_is_the_cause_either_way():
     assert causes(explain()) == {"file.shards/2.txt"}
     Path("shards/2.txt").unlink()
     assert causes(explain("b", "a")) == {"file.shards/2.txt"}
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a file system that lists by age")
+def test_the_order_in_which_a_folder_is_listed_is_a_cause():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path("shards").symlink_to(folder)
+        script("values = [float(open('shards/' + name).read()) for name in os.listdir('shards')]", "values[step % 3]")
+        for name, order in (("a", "123"), ("b", "321")):
+            for number in order:
+                Path(f"shards/{number}.txt").unlink(missing_ok=True)
+                write(f"shards/{number}.txt", number)
+            run(name)
+        assert causes(explain()) == causes(explain("b", "a")) == {"listing.shards"}
 
 
 def test_a_module_that_shadows_another_is_the_cause_either_way():
@@ -283,6 +297,17 @@ def test_runs_of_different_lengths_are_explained_over_what_both_have():
     run("a", "--late", "4")
     run("b", "--late", "9", "--rate", "2")
     assert causes(explain()) == causes(explain("b", "a")) == {"arg.rate"}
+
+
+def test_a_setting_in_a_file_of_credentials_is_set_back_beside_todays_secrets():
+    script(
+        "settings = dict(line.split('=') for line in open('.env').read().split())",
+        "float(settings['GAIN']) * len(settings['API_KEY'])",
+    )
+    for name, gain in (("a", 1), ("b", 2)):
+        write(".env", f"API_KEY=zq8Lm2Xv7Rt4Wy1Np5\nGAIN={gain}\n")
+        run(name)
+    assert causes(explain()) == {"file..env"}
 
 
 def test_reruns_get_the_secrets_that_records_do_not_hold(monkeypatch):
