@@ -96,6 +96,7 @@ def _measure(name: str, device: str, training: Training, rounds: int) -> None:
     steps = max(4, round(WINDOW / _time(training.step, 3, WARM_UP, device)))
     print(f"\n{name}: step time against no recording, {steps:,} steps a turn")
     if device == "cuda":
+        _peak_memory(training)  # the first steps take other amounts
         plain = _peak_memory(training)
         with _recording("modules", steps):
             peak, outside = (after - before for before, after in zip(plain, _peak_memory(training), strict=True))
@@ -113,6 +114,8 @@ def _measure(name: str, device: str, training: Training, rounds: int) -> None:
         "copy to host and SHA-256": _hashing_with(training, lambda t: hashlib.sha256(tensor_bytes(t)).digest()),
         "DebugMode with hashes": partial(_debug_mode, training),
     }
+    for step in peers.values():
+        step()
     times = interleave(
         {
             "none": partial(_time, training.step, steps, WARM_UP, device),

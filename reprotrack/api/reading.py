@@ -14,8 +14,10 @@ from reprotrack.diff.arrays import is_array_file
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.replay.result import Budget, Proposal, explanation_json
 from reprotrack.report.comparison import comparison_text
 from reprotrack.report.comparison_json import comparison_json
+from reprotrack.report.explanation import explanation_text, proposal_text
 from reprotrack.report.plain import JSON_FORMAT, jsonable, printable
 from reprotrack.schema.record import Record
 from reprotrack.store.refs import resolve
@@ -143,3 +145,38 @@ def compare(
         return Comparison(compare_array_files(str(baseline), str(candidate), tolerance=tolerance), None)
     records = _open(baseline), _open(candidate)
     return Comparison(compare_records(*records, tolerance=tolerance, resumed=resumed), records)
+
+
+def explain(
+    baseline: Ref,
+    candidate: Ref,
+    *,
+    yes: bool = False,
+    max_trials: int = Budget.trials,
+    max_seconds: float = Budget.seconds,
+) -> Explanation:
+    """Proves the cause of a divergence by rerunning, and stores the answer on the candidate's MLflow run.
+
+    A record may come from anyone, so without `yes=True` nothing runs: the error shows what would.
+    """
+    from reprotrack.publish.results import log_explanation
+    from reprotrack.replay.explain import explain_records
+
+    def confirm(p: Proposal) -> bool:
+        if yes:
+            return True
+        what = proposal_text(p.cwd, p.commands, p.variables, p.files, p.settings, p.unshielded, max_trials, max_seconds)
+        raise ReprotrackError(f"{printable(what)}\nPass yes=True if you trust both records.", "not-confirmed")
+
+    if not (max_trials >= 1 and max_seconds > 0):
+        raise ReprotrackError(f"{max_trials} trials in {max_seconds} s is no budget. Raise both above 0.", "bad-option")
+    old, new = _open(baseline), _open(candidate)
+    comparison = compare_records(old, new)
+    found = explain_records(old, new, confirm=confirm, budget=Budget(max_trials, max_seconds), comparison=comparison)
+    body = explanation_json(found)
+    text = explanation_text(body)
+    if not found.interrupted and old.info.id != new.info.id:
+        causes = [cause.id for cause in found.causes]
+        for line in log_explanation(new, found.outcome, causes, body, text, comparison=comparison):
+            _warn(line)
+    return Explanation(body, text)

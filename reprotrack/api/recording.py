@@ -20,6 +20,7 @@ from reprotrack.capture.warn import say_recorded
 from reprotrack.errors import ReprotrackError
 from reprotrack.publish.upload import Upload
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, Entry
+from reprotrack.store.local import remember
 
 T = TypeVar("T")
 
@@ -47,6 +48,8 @@ class Recording:
         if session.info and session.folder and (self._mlflow or self._plan.baseline):
             self._upload = Upload(session.folder, mlflow=self._mlflow)
             self._upload.start()
+        elif session.info and session.folder and self._plan.name:
+            remember(session.folder, session.info, session.info.cwd)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -13,6 +13,7 @@ from reprotrack.capture.signals import exit_like, forwarding
 from reprotrack.capture.warn import describe, not_recording, say_recorded
 from reprotrack.publish.upload import Upload
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
+from reprotrack.store.local import remember
 
 
 def _run_unrecorded(words: tuple[str, ...]) -> int:
@@ -54,6 +55,8 @@ def command(
     upload = Upload(launch.folder, mlflow=not no_mlflow) if baseline or not no_mlflow else None
     if upload:
         upload.start()
+    elif name:
+        remember(launch.folder, launch.info)
     try:
         launch.run()
     finally:

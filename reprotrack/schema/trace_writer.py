@@ -50,6 +50,7 @@ class _Layout(NamedTuple):
     number: int
     judged: tuple[bool, ...]
     identities: bytes
+    identities_hash: int
     packer: struct.Struct
     judged_packer: struct.Struct
 
@@ -73,7 +74,7 @@ class TraceWriter:
 
         self._definitions: dict[str, list[Any]] = defaultdict(list)
         self._rows, self._digests = bytearray(), bytearray()
-        self._step_sites, self._step_digests = xxh3_64(), xxh3_64()
+        self._open_step: tuple[xxh3_64, xxh3_64] | None = None
         self._position = 0
         self._kept_positions, self._kept_sizes, self._kept = array("Q"), array("Q"), bytearray()
 
@@ -98,13 +99,11 @@ class TraceWriter:
             return
         layout = self._layouts.get(slots) or self._define_layout(slots)
         self._digests += layout.packer.pack(*digests)
-        # Two running hashes, so that the result does not depend on where a step was cut into blocks.
-        self._step_sites.update(layout.identities)
-        self._step_digests.update(layout.judged_packer.pack(*compress(digests, layout.judged)))
-        step_hash = xxh3_64_intdigest(self._step_digests.digest(), self._step_sites.intdigest())
-        if flags & ENDS_STEP:
-            self._step_sites.reset()
-            self._step_digests.reset()
+        judged = layout.judged_packer.pack(*compress(digests, layout.judged))
+        if flags & ENDS_STEP and self._open_step is None:
+            step_hash = xxh3_64_intdigest(xxh3_64_digest(judged), layout.identities_hash)
+        else:
+            step_hash = self._hash_in_pieces(layout.identities, judged, ends=bool(flags & ENDS_STEP))
         if loss is not None:
             flags |= HAS_LOSS
         moment = min(max(int(seconds * 100), 0), 0xFFFFFFFF)
@@ -152,6 +151,14 @@ class TraceWriter:
         """Leaves the trace as a killed process would."""
         self._file.close()
 
+    def _hash_in_pieces(self, identities: bytes, judged: bytes, *, ends: bool) -> int:
+        """The same result as for a whole step, wherever the step was cut into blocks."""
+        sites, digests = self._open_step or (xxh3_64(), xxh3_64())
+        sites.update(identities)
+        digests.update(judged)
+        self._open_step = None if ends else (sites, digests)
+        return xxh3_64_intdigest(digests.digest(), sites.intdigest())
+
     def _write(self, data: bytes) -> None:
         view = memoryview(data)
         while view:
@@ -187,10 +194,12 @@ class TraceWriter:
             else:
                 runs.append([number, 1])
         judged = tuple(slot.site.judged for slot in slots)
+        identities = b"".join(self._sites[slot.site][1] for slot in compress(slots, judged))
         self._layouts[slots] = layout = _Layout(
             self._define("layouts", runs),
             judged,
-            b"".join(self._sites[slot.site][1] for slot in compress(slots, judged)),
+            identities,
+            xxh3_64_intdigest(identities),
             struct.Struct(f"<{len(slots)}Q"),
             struct.Struct(f"<{sum(judged)}Q"),
         )

@@ -99,7 +99,8 @@ def test_no_gpu_memory_is_taken_and_no_activation_kept_alive():
         for recorded in (False, False, True):
             torch.cuda.reset_peak_memory_stats()
             with reprotrack.record(out="run", mlflow=False) if recorded else torch.enable_grad():
-                assert weakref.ref(model(x))() is None
+                output = weakref.ref(model(x))
+                assert output() is None
             peaks.append(torch.cuda.max_memory_allocated())
     finally:
         gc.enable()

@@ -98,9 +98,8 @@ def test_the_kernel_agrees_over_the_whole_range_of_16_bit_values(dtype):
             assert (got.differing, got.max_ulp, got.nans) == (expected.differing, expected.max_ulp, expected.nans)
             assert (got.nonfinite, got.mean_ulp) == (expected.nonfinite, expected.mean_ulp)
             if expected.max_abs < torch.finfo(torch.float32).max:
-                assert (got.max_abs, got.max_rel) == pytest.approx(
-                    (expected.max_abs, expected.max_rel), rel=1e-6, abs=0
-                )
+                assert got.max_abs == pytest.approx(expected.max_abs, rel=1e-6, abs=0)
+                assert got.max_rel == pytest.approx(expected.max_rel, rel=1e-6, abs=0)
 
 
 @pytest.mark.cuda
