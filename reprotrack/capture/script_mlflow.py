@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pathlib import Path
     from typing import Any
 
-# One JSON object a line: event ("imported", "active", "started", "logged" or "ended"), run_id, uri, rank, early.
+# One JSON object a line. Its event is "imported", "active", "started", "logged" or "ended".
 EVENTS_FILE = "mlflow-script.jsonl"
 # Holds the path of the uploader's named pipe. Credentials that the script sets go through it, never through a file.
 PIPE_FILE = ".mlflow-pipe"
@@ -111,7 +111,8 @@ class _Watcher:
             scheme, separator, rest = uri.partition("://")
             uri = (scheme + separator + rest.rpartition("@")[2]).partition("?")[0].rstrip("/")
         early = not any(name.startswith("trace") for name in os.listdir(self._folder))
-        self._write(event, run_id=run_id, uri=uri, rank=os.environ.get("RANK", "0"), early=early)
+        rank, origin = os.environ.get("RANK", "0"), str(os.stat(self._folder).st_ino)
+        self._write(event, run_id=run_id, uri=uri, rank=rank, early=early, origin=origin)
 
     def _write(self, event: str, **details: object) -> None:
         import json

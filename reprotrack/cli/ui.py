@@ -64,8 +64,9 @@ def _receipt(ref: str) -> Receipt:
     from reprotrack.store.receipt import usable_uri
     from reprotrack.store.refs import resolve
 
-    receipt = read_receipt(resolve(ref, tell=tell).folder)
-    if receipt is None or not receipt.run_id or not usable_uri(receipt.uri, receipt.host):
+    folder = resolve(ref, tell=tell).folder
+    receipt = read_receipt(folder)
+    if receipt is None or not receipt.run_id or not usable_uri(receipt.uri, receipt.origin, folder):
         raise ReprotrackError(f'"{ref}" is not in MLflow. Upload it with `reprotrack push {ref}`.', "not-uploaded")
     return receipt
 

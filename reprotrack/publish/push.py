@@ -101,7 +101,7 @@ def _destination(record: Record) -> str:
     """The store of the script's own run; else the chosen one; else the one that the upload was meant for."""
     in_use = location.tracking_uri()
     if script := script_run(record.folder, final=True):
-        uri = usable_uri(script.uri, record.info.host)
+        uri = usable_uri(script.uri, script.origin, record.folder)
         if location.chosen_uri() and uri != in_use and exists(in_use):
             with suppress(StoreError), connect(in_use) as store:
                 if store.run(script.run_id):  # the same store under another address
@@ -109,5 +109,5 @@ def _destination(record: Record) -> str:
         if uri and exists(uri):
             return uri
     receipt = read_receipt(record.folder)
-    meant = usable_uri(receipt.uri, receipt.host) if receipt and not location.chosen_uri() else None
+    meant = usable_uri(receipt.uri, receipt.origin, record.folder) if receipt and not location.chosen_uri() else None
     return meant if meant and exists(meant) else in_use

@@ -109,7 +109,7 @@ def _chart(target: Target, comparison: Comparison) -> None:
 
 def _on_run(folder: Path, what: str, action: Callable[[Target], None]) -> list[str]:
     receipt = read_receipt(folder)
-    uri = usable_uri(receipt.uri, receipt.host) if receipt and receipt.run_id and receipt.uploaded else None
+    uri = usable_uri(receipt.uri, receipt.origin, folder) if receipt and receipt.run_id and receipt.uploaded else None
     if uri is None or not exists(uri):
         return []
 

@@ -20,6 +20,7 @@ from reprotrack.store import location
 class ScriptRun:
     uri: str  # without credentials
     run_id: str
+    origin: str  # see `receipt.origin`
 
 
 def uses_mlflow(folder: Path) -> bool:
@@ -30,7 +31,7 @@ def script_run(folder: Path, *, final: bool) -> ScriptRun | None:
     """The run that the training belongs to. Until the end, only one that no later event can displace."""
     claims: dict[ScriptRun, tuple[int, bool]] = {}  # the lowest wins, then the earliest
     for event in _events(folder):
-        run = ScriptRun(str(event.get("uri")), str(event.get("run_id")))
+        run = ScriptRun(str(event.get("uri")), str(event.get("run_id")), str(event.get("origin")))
         is_main, early = event.get("rank") == "0", bool(event.get("early"))
         if event.get("event") == "ended":
             if early and run in claims:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import getpass
 import posixpath
 import shlex
-import socket
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -70,8 +69,8 @@ class Target:
         """Updates the folder's receipt."""
         receipt = read_receipt(self.folder)
         if receipt is None or (receipt.uri, receipt.run_id) != (self.store.uri, self.run_id):
-            receipt = Receipt(self.store.uri, "", self.run_id, self.experiment_id)
-        write_receipt(self.folder, replace(receipt, host=socket.gethostname(), **changes))
+            receipt = Receipt(self.store.uri, self.run_id, self.experiment_id)
+        write_receipt(self.folder, replace(receipt, **changes))
 
     def claim(self) -> None:
         """Tags the run as this record's, unless a newer record is on it."""

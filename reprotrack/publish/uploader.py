@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import os
 import signal
-import socket
 import threading
 import time
 from contextlib import suppress
@@ -34,7 +33,7 @@ from reprotrack.store.tracking import Store, connect, warm_up
 
 _NICENESS = 5
 _FOLLOW_SECONDS = 1.0
-_GRACE_SECONDS = 20.0  # how long a script that imported MLflow may take to start a run before we make one
+_GRACE_SECONDS = 20.0  # how long a script that imported MLflow may train without a run before we make one
 _LINGER_SECONDS = 10.0  # how long the upload goes on once nobody waits for it
 _QUIET_SECONDS = 2.0
 _LAST_ATTEMPTS = 3
@@ -101,7 +100,7 @@ class _Uploader:
     def supervise(self) -> None:
         remember(self._folder, self._info)
         if self._mlflow:
-            write_receipt(self._folder, Receipt(location.public_uri(self._uri), socket.gethostname()))
+            write_receipt(self._folder, Receipt(location.public_uri(self._uri)))
         elif not self._info.baseline:
             return
         # A scheduler signals all of a job's processes. The run's last words are worth a few seconds.
@@ -154,6 +153,7 @@ class _Uploader:
         elif self._mlflow:
             baseline = self._judge.baseline
             lines += link_lines(self._folder, baseline.folder if baseline else None)
+        self.handover.close()  # before the user goes on, who may copy the folder at once
         for line in "\n".join(lines).splitlines():
             self._channel.send("line", line)
         self._channel.send("release")
@@ -226,9 +226,9 @@ class _Uploader:
             script = script_run(self._folder, final=final) if final or is_training else None
             if script or final or self._tried:
                 return script
-            if uses_mlflow(self._folder) and not is_training:
+            if not is_training:
                 began = time.monotonic()
-            elif (is_training and not uses_mlflow(self._folder)) or time.monotonic() > began + _GRACE_SECONDS:
+            elif not uses_mlflow(self._folder) or time.monotonic() > began + _GRACE_SECONDS:
                 return None
             self._ended.wait(0.2)
 

@@ -24,6 +24,8 @@ def remember(folder: Path, info: RunInfo, cwd: Folder = None) -> None:
     entry = {"folder": str(folder.resolve()), "name": info.name, "started": info.started}
     with suppress(OSError):
         (home(cwd) / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
+        if not os.environ.get("REPROTRACK_HOME") and not (home(cwd) / ".gitignore").exists():
+            (home(cwd) / ".gitignore").write_text("*\n")
         write_atomically(home(cwd) / _ELSEWHERE / f"{info.id}.json", json.dumps(entry).encode())
 
 

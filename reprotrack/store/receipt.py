@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -21,11 +20,11 @@ RECEIPT_FILE = "mlflow.json"
 @dataclass(frozen=True)
 class Receipt:
     uri: str  # see `location.public_uri`
-    host: str  # where this was written
     run_id: str = ""  # empty until the run was created
     experiment_id: str = ""
     uploaded: str = ""  # set once the whole record is there
     report: str = ""  # the artifact that holds the report, once there is one
+    origin: str = ""  # see `origin`; `write_receipt` sets it
     judged: str = ""  # sums up the last comparison stored, so that repeating it costs nothing
 
 
@@ -33,12 +32,14 @@ def receipt_for(uri: str, run: RunSummary) -> Receipt:
     """For a run that was read from the store `uri`."""
     report = posixpath.join(run.tags.get(keys.ARTIFACTS, ""), keys.REPORT) if run.verdict else ""
     uploaded = run.tags.get(keys.UPLOADED, "")
-    return Receipt(uri, socket.gethostname(), run.run_id or "", run.experiment_id or "", uploaded, report)
+    return Receipt(uri, run.run_id or "", run.experiment_id or "", uploaded, report)
 
 
 def write_receipt(folder: Path, receipt: Receipt) -> None:
     with suppress(OSError):  # the run's tags say the same, more slowly
-        write_atomically(folder / RECEIPT_FILE, json.dumps(asdict(receipt), indent=1).encode())
+        write_atomically(
+            folder / RECEIPT_FILE, json.dumps({**asdict(receipt), "origin": origin(folder)}, indent=1).encode()
+        )
 
 
 def read_receipt(folder: Path) -> Receipt | None:
@@ -51,12 +52,17 @@ def read_receipt(folder: Path) -> Receipt | None:
     return receipt if is_text and re.fullmatch(r"[\w-]*", receipt.run_id) else None
 
 
-def usable_uri(uri: str, host: str) -> str | None:
+def origin(folder: Path) -> str:
+    """Tells a folder from any copy of it."""
+    return str(folder.stat().st_ino)
+
+
+def usable_uri(uri: str, noted_origin: str, folder: Path) -> str | None:
     """How to reach a store that a run folder names: as the store in use, with its credentials, if it is that one.
 
-    A folder from another machine must not be able to send this user's credentials to an address of its choice.
+    A folder from somebody else must not be able to send this user's credentials to an address of its choice.
     """
     in_use = location.tracking_uri()
     if location.public_uri(in_use) == uri:
         return in_use
-    return uri if host == socket.gethostname() else None
+    return uri if noted_origin == origin(folder) else None

@@ -27,6 +27,7 @@ from reprotrack.store.tracking import Store, StoreError, connect, exists
 SHORTEST_PREFIX = 4  # anything shorter is more likely a mistyped name
 
 Tell = Callable[[str], None]
+_MOST_MATCHES = 20  # a nightly job has thousands of runs of one name, and only the newest counts
 _HEX = re.compile("[0-9a-fA-F]{1,32}")
 
 
@@ -137,11 +138,13 @@ def _stored_matches(store: Store, text: str, before: RunInfo | None, *, own_expe
         own = store.find_experiment()
 
     def search(clauses: Iterable[str], experiments: list[str]) -> list[RunSummary]:
-        runs = [summarize(run) for clause in clauses for run in store.runs(clause, experiments)]
+        runs = [summarize(run) for clause in clauses for run in store.runs(clause, experiments, limit=_MOST_MATCHES)]
         others = [run for run in runs if run.id and (before is None or run.id != before.id)]
         return _matches(text, _merge([], others), before)
 
     by_name = [keys.equals(field, keys.safe_value(text)) for field in (keys.tag(keys.NAME), "attributes.run_name")]
+    if before:
+        by_name = [f"{clause} AND attributes.start_time <= {int(before.started * 1000)}" for clause in by_name]
     if own and (found := search(by_name, [own])):
         return found
     if own_experiment_only and not _HEX.fullmatch(text):
@@ -170,11 +173,12 @@ def _choose(text: str, matches: list[RunSummary], tell: Tell) -> RunSummary:
     newest = matches[-1]
     if _is_named(newest, text):
         if len(matches) > 1:
-            tell(f'{len(matches)} runs are named "{text}"; using the newest, {_label(newest)}. [several-runs]')
+            count = f"{len(matches)}{' or more' * (len(matches) >= _MOST_MATCHES - 1)}"
+            tell(f'{count} runs are named "{text}"; using the newest, {_label(newest)}. [several-runs]')
         return newest
     if len(matches) > 1:
         listed = ", ".join(f'"{run.name}" {_label(run, text)}' for run in matches[:-6:-1])
-        more = f" and {len(matches) - 5} more" if len(matches) > 5 else ""
+        more = " and more" if len(matches) > 5 else ""
         raise ReprotrackError(
             f'"{text}" is ambiguous: it starts the ids of {listed}{more}. Give more of the id.', "ambiguous-run"
         )

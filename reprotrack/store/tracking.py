@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from reprotrack.errors import ReprotrackError
 from reprotrack.store import embedded, location
@@ -44,7 +44,7 @@ _FORCED = {
 
 def exists(uri: str) -> bool:
     """False for a local store that nothing has created yet. Reading must not create one."""
-    path = location.sqlite_path(uri)
+    path = Path(unquote(urlsplit(uri).path)) if uri.startswith("file:") else location.sqlite_path(uri)
     return path is None or path.exists()
 
 

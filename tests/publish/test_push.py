@@ -1,7 +1,6 @@
 import math
 import os
 import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -151,13 +150,20 @@ def test_the_rank_that_diverges_is_charted():
     assert (metrics[keys.DIFFERING_STEPS], metrics[f"{keys.DIFFERING_STEPS}/1"]) == (0, 1)
 
 
-def test_a_folder_from_another_machine_cannot_choose_the_store(tmp_path):
-    folder = run_folder("base", host="another-machine")
-    elsewhere = f"sqlite:///{tmp_path}/elsewhere.db"
-    push(folder, uri=elsewhere)
-    receipt = folder / "mlflow.json"
-    receipt.write_text(receipt.read_text().replace(f'"{socket.gethostname()}"', '"another-machine"'))
-    assert push(folder) == stored_runs()[0].info.run_id
+def test_a_copied_folder_cannot_choose_the_store(tmp_path):
+    folder = run_folder("base")
+    elsewhere = push(folder, uri=f"sqlite:///{tmp_path}/elsewhere.db")
+    assert push(folder) == elsewhere
+    assert push(shutil.copytree(folder, "received")) == stored_runs()[0].info.run_id != elsewhere
+
+
+def test_a_file_store_works_too(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "file:./my runs")
+    folder = run_folder("base")
+    run_id = push(folder)
+    assert push(folder) == run_id and len(history(run_id, "loss")) == 5
+    shutil.rmtree(folder)
+    assert resolve(run_id[:8]).info.name == "base"
 
 
 def test_a_later_comparison_and_explanation_land_on_the_candidate():
