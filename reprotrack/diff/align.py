@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class StepPair:
     only_a: np.ndarray  # judged entries without a partner
     only_b: np.ndarray
 
-    @property
+    @cached_property
     def differing(self) -> np.ndarray:
         """The pairs that are divergences."""
         return np.flatnonzero(self.judged & self.unequal)
@@ -99,6 +99,13 @@ def _unpaired(outline: Outline, paired: np.ndarray) -> np.ndarray:
     return np.flatnonzero(alone)
 
 
+def _plan(a: Outline, b: Outline) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool]:
+    """What steps of these outlines share: the pairs, the unpaired sites, and whether the judged sites are the same."""
+    left, right = match(a, b)
+    same_sites = np.array_equal(a.identities[a.judged], b.identities[b.judged])
+    return left, right, _unpaired(a, left), _unpaired(b, right), same_sites
+
+
 class TracePair:
     """One trace of each run. The candidate's step n is the baseline's step n + offset."""
 
@@ -107,7 +114,7 @@ class TracePair:
         self.key, self.offset = key, offset
         self.a, self.b = (StepReader(record.traces[key], identities) for record in (baseline, candidate))
         self._finished = [record.info.status == "finished" for record in (baseline, candidate)]
-        self._match = lru_cache(maxsize=8)(match)
+        self._plan = lru_cache(maxsize=8)(_plan)
         self._last: StepPair | None = None
 
     @property
@@ -139,29 +146,26 @@ class TracePair:
         for number in steps[(steps >= start) & (steps < (self.end if stop is None else stop))]:
             yield self.step(int(number))
 
-    def _check_hashes(self, a: Step, b: Step) -> None:
+    def _check_hashes(self, a: Step, b: Step, same_sites: bool) -> None:
         """Hashes decide which steps are opened at all, so one that contradicts its digests spoils the whole record."""
-        x, y = a.outline.judged, b.outline.judged
-        same = np.array_equal(a.digests[x], b.digests[y])
-        same = same and np.array_equal(a.outline.identities[x], b.outline.identities[y])
+        same = same_sites and np.array_equal(a.digests[a.outline.judged], b.digests[b.outline.judged])
         if same != (a.trace.steps["hash"][a.number] == b.trace.steps["hash"][b.number]):
             problem = f"the hash of step {a.number} is not that of its digests"
             raise DamagedRecord(f"{a.trace.path} or {b.trace.path}", problem)
 
     def _align(self, number: int) -> StepPair:
         a, b = self.a[number], self.b[number - self.offset]
-        self._check_hashes(a, b)
-        left, right = self._match(a.outline, b.outline)
+        left, right, only_a, only_b, same_sites = self._plan(a.outline, b.outline)
+        self._check_hashes(a, b, same_sites)
         unequal = a.digests[left] != b.digests[right]
-        if len(left) < max(len(a.outline), len(b.outline)) and unequal.any():
+        if len(left) < max(len(a.outline), len(b.outline)) and (unequal & a.outline.judged[left]).any():
             left, right = _skip_extra_calls(a, b, left, right)
             unequal = a.digests[left] != b.digests[right]
+            only_a, only_b = _unpaired(a.outline, left), _unpaired(b.outline, right)
         if number == self.end - 1 and self.is_epilogue(number):
             kept = a.outline.in_phase("init")[left]
             left, right, unequal = left[kept], right[kept], unequal[kept]
             only_a = only_b = left[:0]
-        else:
-            only_a, only_b = _unpaired(a.outline, left), _unpaired(b.outline, right)
         if self.offset:
             only_a, only_b = self._beyond_restart(a, only_a, number), self._beyond_restart(b, only_b, number)
         return StepPair(a, b, left, right, a.outline.judged[left], unequal, only_a, only_b)

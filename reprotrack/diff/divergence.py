@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def _earliness(found: Divergence) -> tuple[int, bool, int, int]:
 def _count_gap(gaps: dict[Side, Gap], side: Side, pair: StepPair, step: Step, alone: np.ndarray) -> None:
     if len(alone):
         gap = gaps.get(side) or Gap(side, pair.locate(step.entry(alone[0])), 0)
-        gaps[side] = replace(gap, sites=gap.sites + len(alone))
+        gaps[side] = Gap(side, gap.first, gap.sites + len(alone))
 
 
 def _describe(step: StepPair, pair: int, tolerance: Tolerance | None) -> Divergence:

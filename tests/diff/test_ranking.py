@@ -104,8 +104,11 @@ def test_a_setting_is_judged_by_the_step_at_which_it_changed():
 
 
 def test_a_number_equal_to_the_first_step_counts():
-    result = ranked(changed(training(), 3, INPUT, gross), {"arg.p": ("7", "8"), "arg.q": ("3", "9")})
-    assert ids(result.suspects) == ["arg.q", "arg.p"]
+    result = ranked(
+        changed(training(), 3, INPUT, gross),
+        {"arg.p": ("7", "8"), "arg.q": ("3", "9"), "arg.eval_batch_size": ("3", "9")},
+    )
+    assert ids(result.suspects) == ["arg.q", "arg.p", "arg.eval_batch_size"]
 
 
 def test_the_learning_rates_in_the_trace_name_the_option(monkeypatch):

@@ -111,6 +111,7 @@ def test_reordered_parameters_matter():
         ("print(cfg.log.size)\nLinear(cfg.model.size)", ("log", "size"), False),
         ("print(args.seed)\nnp.random.seed(0)", ("seed",), False),
         ("manual_seed(int(os.environ.get('TRIAL', 0)))", ("TRIAL",), True),
+        ("@command()\ndef main(every):\n    if step % every:\n        print(step)", ("every",), False),
         ("torch.save(x, args.path)\nx = torch.load('x.pt')", ("path",), True),
     ],
 )

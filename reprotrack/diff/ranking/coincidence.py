@@ -35,7 +35,7 @@ def same_change(left: Values, right: Values) -> bool:
     return bool(set(changed_numbers(left)) & set(changed_numbers(right)) - {(0, 1), (1, 0)})
 
 
-def coincidence(values: Values, evidence: Evidence) -> tuple[float, str] | None:
+def coincidence(values: Values, evidence: Evidence, *, may_be_step: bool = True) -> tuple[float, str] | None:
     """How much the best match speaks for a change, from 0 to 1, and what it is."""
     first, rate, pairs = evidence.first, evidence.rate, changed_numbers(values)
     if rate and first.phase in ("parameter", "optimizer"):
@@ -55,7 +55,9 @@ def coincidence(values: Values, evidence: Evidence) -> tuple[float, str] | None:
         sizes = set(zip(first.baseline_form.shape, first.candidate_form.shape, strict=False))
         if any(pair in sizes for pair in pairs):
             return 0.8, "it matches the shapes in the trace"
-    if evidence.late:
+        if any(a and b and (a * y == b * x or a * x == b * y) for a, b in pairs for x, y in sizes if x != y):
+            return 0.55, "a size in the trace changed by the same factor"
+    if evidence.late and may_be_step:
         a, b = ({number for number in numbers(value) if number > 0} for value in values)
         earliest = min(a ^ b, default=0)
         if earliest == first.step:

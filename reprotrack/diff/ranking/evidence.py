@@ -172,7 +172,8 @@ def gather(baseline: Record, candidate: Record, pair: TracePair, first: Divergen
         options=differing_options(pair, first.step),
         validation=any(gap.first.no_grad for gap in gaps),
         before_validation=not late and not _validated(pair, first),
-        structure=baseline.info.level == candidate.info.level and any(not gap.first.no_grad for gap in gaps),
+        structure=baseline.info.level == candidate.info.level
+        and any(not gap.first.no_grad and gap.first.path != "backward" for gap in gaps),
         coarse=not len(step.in_phase("gradient")),
         largest=max(step.a.outline.at(index)[1].numel for index in earlier),
         devices=_devices(records),

@@ -32,6 +32,7 @@ class Reading:
     roles: frozenset[str] = frozenset()
     words: frozenset[str] = frozenset()
     certain: bool = False  # enough to fold an idle change
+    switches: bool = False  # a condition depends on it
     values: tuple[tuple[str, str], ...] = ()  # of changed code: each constant before and after
 
 
@@ -82,7 +83,13 @@ def _traced(usage: Usage, units: list[Unit]) -> Reading:
         names += (name for unit in hop for name in names_in(unit))
         if roles_of(names):
             break
-    return Reading("used", f"used at {_where(units[0])}", roles_of(names), words_of(names))
+    return Reading(
+        "used",
+        f"used at {_where(units[0])}",
+        roles_of(names),
+        words_of(names),
+        switches=any(unit.kind == "if" for unit in units),
+    )
 
 
 def _merged(readings: list[Reading]) -> Reading:

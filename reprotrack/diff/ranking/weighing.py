@@ -16,6 +16,7 @@ from reprotrack.facts.table import describe, is_listed_variable
 _UNKNOWN_FIT = 0.45  # of a change whose role we cannot tell
 _USED_PRIOR = 0.6  # whatever its name, once code with a role depends on it
 _WEIGHTS_FILES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+_SIZES = ("batch", "bs", "dim", "width", "hidden", "len", "length", "workers", "threads", "layers", "heads")
 # They are used by training code, yet seldom change a bit.
 _PLUMBING = {"workers": 0.6, "pin": 0.15, "prefetch": 0.15, "persistent": 0.4, "blocking": 0.15, "cache": 0.5}
 # Words in the class names of modules, or in the names of calls, that show an operation to be in use.
@@ -120,7 +121,8 @@ class Scales:
 
     def _option(self, name: str, prior: float, harmless: bool, reading: Reading, values: Values) -> Weight:
         named, words = roles_of([name]), words_of([name])
-        match = coincidence(values, self._evidence)
+        is_size = not words.isdisjoint(_SIZES)
+        match = coincidence(values, self._evidence, may_be_step=not is_size and "seed" not in named)
         if not (match and match[0] == 1):
             if reading.use == "idle" and (reading.certain or not named):
                 return Weight(0, reading.remark)
@@ -137,6 +139,10 @@ class Scales:
         prior *= min((_PLUMBING.get(word, 1) for word in words), default=1)
         if "validation" in named and self._evidence.before_validation:
             return Weight(prior * NO_FIT, "it seems to concern validation, and the runs part before any", named, words)
+        if "validation" in named and is_size and not self._evidence.first.no_grad:
+            return Weight(prior * 0.2, "it seems to size validation, and training differs first", named, words)
+        if reading.switches and self._evidence.late:
+            fit = max(fit, 0.55)  # a condition can hold for the first time at any step
         if match and match[0] <= 0.5 and fit < 0.25:
             match = None  # small numbers meet by chance
         bonus = match[0] * min(1, 2 * prior) if match else 0
@@ -198,7 +204,7 @@ class Scales:
     def _by_table(self, change: Change) -> Weight:
         evidence, kind, name = self._evidence, change.kind, change.base_id
         if kind.harmless:
-            return Weight(0, f"it {kind.about}")
+            return Weight(0, kind.about)
         known = next((roles for prefix, roles in _OBSERVED_ROLES.items() if name.startswith(prefix)), None)
         roles = frozenset(known or ({"kernel"} if kind.kernel else ()))
         fit, role = self._fit(roles)

@@ -65,7 +65,14 @@ class Usage:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._mentions: dict[str, list[tuple[tuple[str, ...], Unit]]] = defaultdict(list)
+        self._locals: dict[str, list[Unit]] = defaultdict(list)
+        self._bodies: dict[str, list[Unit]] = defaultdict(list)
         for unit in program.units:
+            nodes = (node for top in unit.nodes if unit.place.variables for node in ast.walk(top))
+            for name in {node.id for node in nodes if isinstance(node, ast.Name)} & unit.place.variables:
+                self._locals[name].append(unit)
+            if unit in program.live:
+                self._bodies[unit.place.function].append(unit)
             for keys in (keys for node in unit.nodes if unit.kind != "option" for keys in _chains(node)):
                 for key in set(keys):
                     self._mentions[key].append((keys, unit))
@@ -80,10 +87,7 @@ class Usage:
                 if not elsewhere and (depth == len(key) - 1 or at == len(keys) - 1):
                     found.append(unit)
         # Tools such as click and `main(**vars(args))` turn an option into a parameter.
-        return found or self._of_parameter(key[-1])
-
-    def _of_parameter(self, name: str) -> list[Unit]:
-        return [unit for token, units in self.program.readers.items() if token.endswith(f":{name}") for unit in units]
+        return found or self._locals.get(key[-1], [])
 
     def of_file(self, path: str) -> list[Unit]:
         name = PurePath(path).name
@@ -100,7 +104,7 @@ class Usage:
         return called | {"set" for node in nodes if isinstance(node, ast.Set | ast.SetComp)}
 
     def downstream(self, units: Iterable[Unit]) -> Iterator[list[Unit]]:
-        """These units, then those that read what they give or run under them, and so on for a few hops."""
+        """These units, then for a few hops those that read what they give, run under them or are called by them."""
         hop = list(dict.fromkeys(units))
         seen = set(hop)
         for _ in range(_HOPS):
@@ -109,5 +113,7 @@ class Usage:
                 unit for done in hop for token in sorted(done.gives) for unit in self.program.readers.get(token, ())
             ]
             under = [unit for done in hop if done.kind != "for" for unit in self.program.guarded.get(done, ())]
+            called = (name for done in hop if done.kind == "call" for name in sorted(done.reads))
+            under += (unit for name in called for unit in self._bodies.get(name, ()))
             hop = [unit for unit in dict.fromkeys(readers + under) if unit not in seen][:_UNITS_A_HOP]
             seen.update(hop)
