@@ -127,6 +127,6 @@ def test_a_hydra_group_and_an_edited_config_file_are_the_roots_of_their_keys(hyd
 
 
 def test_one_job_of_a_hydra_sweep_is_rerun_alone(hydra_app):
-    hydra_app("-m", "reprotrack.out=sweep", "gain=1,2")
+    hydra_app("reprotrack.out=sweep", "gain=1,2", "--multirun")
     found = explain("sweep/0", "sweep/1")
     assert (causes(found), found.fix) == ({"config.gain"}, ("pass gain=1",))
