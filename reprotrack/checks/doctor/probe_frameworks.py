@@ -13,13 +13,15 @@ from reprotrack.checks.child_main import Channel, describe_error
 from reprotrack.checks.doctor.probe_native import cuda_version
 
 _NATIVE = re.compile(r"\.(so(\.[\d.]+)?|dll)$", re.IGNORECASE)
+_EXTENSION = re.compile(r"\.(cpython-[^/]*|abi3)\.so$")  # Python modules: lazy imports would pass for swapped libraries
 
 
 def _send_mapped(channel: Channel) -> None:
     import psutil
 
     maps = psutil.Process().memory_maps() if hasattr(psutil.Process, "memory_maps") else []
-    channel.send(mapped=sorted({entry.path for entry in maps if _NATIVE.search(entry.path)}))
+    paths = {entry.path for entry in maps}
+    channel.send(mapped=sorted(path for path in paths if _NATIVE.search(path) and not _EXTENSION.search(path)))
 
 
 def _torch_error(torch: Any, device: str) -> float:
