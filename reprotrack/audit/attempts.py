@@ -18,7 +18,8 @@ from reprotrack.audit.suite import Job
 from reprotrack.capture.launch import Launch, check_command, unobserved
 from reprotrack.capture.plan import Plan
 from reprotrack.errors import ReprotrackError
-from reprotrack.facts.redact import redact_text
+from reprotrack.facts.redact import learn_secret, redact_command, redact_text, variable_placeholder
+from reprotrack.facts.secret_shapes import is_secret
 from reprotrack.schema.run import default_folder, new_run_id
 from reprotrack.schema.sealed import write_atomically
 
@@ -38,11 +39,20 @@ def attempt(job: Job, call: Invocation, name: str, log: Path) -> Attempt:
     """Records the command under `name`, unless it is a check."""
     if not call.cwd.is_dir():
         return Attempt(None, f"could not start: its folder {call.cwd} does not exist")
+    _learn_secrets(call)
     try:
         with logged(log) as output, contained():
             return _unrecorded(job, call, output) if call.check else _recorded(job, call, name, output)
     except (ReprotrackError, OSError) as error:
         return Attempt(None, redact_text(f"could not start: {getattr(error, 'message', error)}".rstrip(".")))
+
+
+def _learn_secrets(call: Invocation) -> None:
+    """The job's own variables and arguments are not this process's, yet its output may repeat them."""
+    redact_command(call.argv)
+    for name, value in call.env.items():
+        if os.environ.get(name) != value and is_secret(name, value, variable=True):
+            learn_secret(value, variable_placeholder(name))
 
 
 def _recorded(job: Job, call: Invocation, name: str, output: BinaryIO) -> Attempt:

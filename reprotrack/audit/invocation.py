@@ -42,9 +42,11 @@ def invocation(job: Job, suite_folder: Path, environ: Mapping[str, str]) -> Invo
         while isinstance(job.command, str) and len(words) > 1 and (assignment := _ASSIGNMENT.fullmatch(words[0])):
             env[assignment[1]] = assignment[2]
             del words[0]
+        if _subcommand(words) == "run" and "--" in words[:-1]:  # the audit records the command itself
+            words = words[words.index("--") + 1 :]
         argv = [*_program(words[0], env), *words[1:], *job.overrides]
 
-    check = _is_check(words) and _is_one_command(job.command) if job.check is None else job.check
+    check = _subcommand(words) in CHECKS and _is_one_command(job.command) if job.check is None else job.check
     script = _script(words)
     if job.cwd is None and script and not os.path.exists(suite_folder / script) and os.path.exists(script):
         note = f"It ran in the current folder, since {script} is not beside the suite. Set `cwd:` to fix the folder."
@@ -85,9 +87,10 @@ def _plain_words(command: str | tuple[str, ...]) -> list[str] | None:
     return None if words[0] in _SHELL_WORDS else words
 
 
-def _is_check(words: Sequence[str]) -> bool:
+def _subcommand(words: Sequence[str]) -> str | None:
+    """Of a command that is reprotrack's own."""
     words = words[2:] if list(words[1:2]) == ["-m"] else words
-    return len(words) > 1 and Path(words[0]).stem == "reprotrack" and words[1] in CHECKS
+    return words[1] if len(words) > 1 and Path(words[0]).stem == "reprotrack" else None
 
 
 def _is_one_command(command: str | tuple[str, ...]) -> bool:

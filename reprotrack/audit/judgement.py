@@ -112,7 +112,8 @@ def _against(baseline: Record, records: Sequence[Record], tolerance: Tolerance |
     }
     if found.exit_code:
         return Finding(found.verdict, summaries[found.verdict], record, baseline, found, next=_bless_hint(record))
-    return Finding(found.verdict, summaries[found.verdict], record, baseline, found, notes=_changes(found))
+    notes = _changes(found, baseline, record)
+    return Finding(found.verdict, summaries[found.verdict], record, baseline, found, notes=notes)
 
 
 def _first_place(found: Comparison) -> str:
@@ -127,12 +128,12 @@ def _where(found: Comparison) -> str:
     return f"first at {place_text(first)}{size}"
 
 
-def _changes(found: Comparison) -> tuple[str, ...]:
+def _changes(found: Comparison, *records: Record) -> tuple[str, ...]:
     """What changed although the job passes."""
     facts = [fact for fact in (*found.suspects, *found.folded) if not describe(fact.id).harmless]
     if not facts:
         return ()
-    facts.sort(key=lambda fact: -describe(fact.id).prior)
+    facts.sort(key=lambda fact: -describe(fact.id, *(record.facts.get(fact.id) for record in records)).prior)
     shown = "; ".join(f"{fact.id} {change_text(fact.baseline, fact.candidate)}" for fact in facts[:_NOTED_CHANGES])
     more = f"; and {len(facts) - _NOTED_CHANGES} more" if len(facts) > _NOTED_CHANGES else ""
     lead = "Changed, without changing the numbers" if found.verdict == "identical" else "Changed"

@@ -89,9 +89,9 @@ def _decode(data: bytes) -> str:
     if found := _FORBIDDEN.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise Mistake(line, f"YAML does not allow the character U+{ord(found[0]):04X}. Remove it.")
-    if found := re.search(f"^[ -]*([{_LOOKALIKE_SPACES}])", text, re.MULTILINE):
+    if found := re.search(rf"^[ -]*(?:\w[\w.-]*:)?([{_LOOKALIKE_SPACES}])", text, re.MULTILINE):
         line = text.count("\n", 0, found.start()) + 1
-        raise Mistake(line, f"it is indented with U+{ord(found[1]):04X}, which only looks like a space. Use spaces.")
+        raise Mistake(line, f"it has U+{ord(found[1]):04X}, which only looks like a space. Type a plain space.")
     return re.sub(r"^[ \t]+$", "", text, flags=re.MULTILINE)
 
 
@@ -100,6 +100,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> Mistake:
     index = min(mark.line if mark else 0, len(lines) - 1)
     if re.match(r"[ -]*\t", lines[index]):
         return Mistake(index + 1, "it is indented with a tab, which YAML does not allow. Use spaces.")
+    if lines[index].startswith("```"):
+        return Mistake(index + 1, "this is a Markdown code fence, not YAML. Remove it, and the one that closes it.")
     if "nesting depth" in str(error.problem):  # libyaml's own limit, met while it looks ahead
         return Mistake(index + 1, _TOO_DEEP, "suite-too-large")
     context = (

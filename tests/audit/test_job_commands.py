@@ -33,6 +33,10 @@ def test_a_plain_line_needs_no_shell():
     assert (job.env["A"], job.env["B"]) == ("1", "x y")
 
 
+def test_a_command_is_not_recorded_twice():
+    assert prepared("reprotrack run --name x -- python loop.py -- 5").argv == ("python", "loop.py", "--", "5")
+
+
 def test_overrides_stay_text_in_a_shell_line():
     assert run("echo $HOME", overrides=("a=$(echo b); c",)).stdout == "/home/someone a=$(echo b); c\n"
 

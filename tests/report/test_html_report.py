@@ -4,7 +4,6 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.compare import compare_records
