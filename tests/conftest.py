@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,3 +28,9 @@ def pytest_runtest_setup(item):
 def in_scratch_folder(tmp_path, monkeypatch):
     """Default run folders and the embedded store go under the working folder."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    """A record notes that torch.compile was used in its process, which tests share."""
+    getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()

@@ -27,8 +27,9 @@ APP = """
     def train(lr, ending):
         reprotrack.watch("lr", lr)
         print("job", lr, HydraConfig.get().job.override_dirname)
-        if ending != "return":
-            raise {"exit": SystemExit(0), "fail": SystemExit(5), "interrupt": KeyboardInterrupt(), "error": KeyError("k")}[ending]
+        endings = dict(exit=SystemExit(0), fail=SystemExit(5), interrupt=KeyboardInterrupt(), error=KeyError("k"))
+        if ending in endings:
+            raise endings[ending]
 
     @hydra.main(version_base="1.3", config_path="conf", config_name="plain")
     def main(cfg):

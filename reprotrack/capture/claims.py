@@ -72,7 +72,7 @@ def _drop(folder: Path, key: str) -> None:
 
 def claim(folder: Path, ancestors: list[str]) -> str | None:
     """This process's trace key, or None if it is no part of the run."""
-    if _is_worker():
+    if ancestors and _is_worker():  # a Hydra job in a launcher's worker has none: it is a run of its own
         return None
     rank = _rank(ancestors)
     above = [int(entry.partition("/")[0]) for entry in ancestors]
@@ -86,7 +86,7 @@ def claim(folder: Path, ancestors: list[str]) -> str | None:
                 del others[key]
         # Siblings from multiprocessing start in a fixed order, but reach their first tensor in any.
         process = sys.modules.get("multiprocessing.process")
-        birth = process.current_process()._identity[-1:] if process and rank is None else ()
+        birth = process.current_process()._identity[-1:] if process and ancestors and rank is None else ()
         keys = (trace_key(rank or 0, number) for number in count(birth[0] - 1 if birth else 0))
         key = next(key for key in keys if key not in others)
         entry = {"pid": os.getpid(), "above": above, "rank": rank}

@@ -8,6 +8,7 @@ import signal
 import traceback
 from typing import TYPE_CHECKING, Any
 
+from reprotrack.capture.parts import key_of
 from reprotrack.capture.warn import describe, not_recording
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Site
@@ -50,7 +51,7 @@ def name_mixed_devices(recorder: Recorder, module: Any, inputs: Any, error: Base
         attributes = ((name, value) for name, value in vars(module).items() if isinstance(value, recorder.tensor_type))
         tensors += [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes]
         if len({tensor.device for _, tensor in tensors}) > 1 or "same device" in str(error):
-            part = recorder.known.get(id(module))
+            part = recorder.known.get(key_of(module))
             where = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors[:12])
             text = f"mixed devices in {part.name if part else 'a module'} ({type(module).__name__}): {where}"
             recorder.note(Note("mixed-devices", text))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from reprotrack.capture.faults import name_mixed_devices, stop_recording
 from reprotrack.capture.graphs import Graphs
+from reprotrack.capture.parts import key_of
 from reprotrack.capture.patches import Patches, hide_from_dynamo
 from reprotrack.capture.threads import admit
 from reprotrack.schema.run import Note
@@ -53,12 +54,12 @@ class _Hooks:
                 self.quiet = True
                 return self.graphs.called(module, args)
             if recorder is not None and recorder.running and recorder.thread == get_ident():
-                if recorder.stopped or (id(module) not in recorder.known and self._is_tracing()):
+                if recorder.stopped or (key_of(module) not in recorder.known and self._is_tracing()):
                     return None
                 return recorder.enter_inner(module, args, kwargs)
             if self._graph_task() != -1 or self._jit_trace():
                 return None
-            if (recorder is None or id(module) not in recorder.known) and self._is_tracing():
+            if (recorder is None or key_of(module) not in recorder.known) and self._is_tracing():
                 return None
             if (recorder := self._recorder(module)) is None:
                 return None

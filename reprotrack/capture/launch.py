@@ -140,7 +140,7 @@ class Launch:
             "PYTHONPATH": os.pathsep.join(filter(None, (BOOT, self._env.get("PYTHONPATH")))),
             observer.FOLDER: str(self.folder),
             observer.PLAN: json.dumps(vars(replace(plan, name=None, baseline=None, tags={}))),
-            observer.XXHASH: xxhash.__file__,
+            observer.XXHASH: str(Path(xxhash.__file__).parents[1]),
         }
         if plan.extension or plan.only_block is not None or plan.stop_after is not None:
             added[observer.RERUN] = "1"

@@ -116,7 +116,6 @@ class Observer:
     def _hook_torch(self, torch: Any) -> None:
         if not hasattr(torch, "nn"):
             return  # a local file of that name
-        find_xxhash()
         from reprotrack.capture import hooks
 
         self._undo.append(hooks.install(torch, self))
@@ -128,7 +127,6 @@ class Observer:
         if self._undecided:
             self._undecided = False
             try:
-                find_xxhash()
                 from reprotrack.capture.recording import Recording
 
                 self._recording = Recording.claim(self)
@@ -157,7 +155,6 @@ class Observer:
             if self._recording:
                 self._recording.close()
             elif not self.ancestors:
-                find_xxhash()
                 from reprotrack.capture.recording import write_lone_facts
 
                 write_lone_facts(self.folder, witness)
@@ -195,33 +192,30 @@ class Observer:
         self.on_close.clear()
 
 
-def find_xxhash() -> None:
-    try:
-        import xxhash  # noqa: F401
-    except ImportError:
-        from importlib.util import module_from_spec, spec_from_file_location
+class _LaunchersXxhash:
+    """The last finder, so that an interpreter without xxhash gets the launcher's, if that was built for it."""
 
-        spec = spec_from_file_location("xxhash", os.environ.get(XXHASH, ""))
-        try:
-            if not (spec and spec.loader):
-                raise
-            sys.modules["xxhash"] = module = module_from_spec(spec)
-            spec.loader.exec_module(module)
-        except ImportError:
-            sys.modules.pop("xxhash", None)
-            raise ImportError(f"xxhash is missing; run `{sys.executable} -m pip install xxhash`") from None
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != "xxhash":
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [self._folder])
 
 
 def observe_launched_process() -> None:
     observer = Observer(os.environ[FOLDER])
     os.environ[LINEAGE] = " ".join([*observer.ancestors, _own_entry()])
+    sys.meta_path.append(_LaunchersXxhash(os.environ.get(XXHASH, "")))
     atexit.register(observer.close)
     plan = observer.plan if os.environ.get(RERUN) else None
     if plan:
         observer.stop_after = plan.stop_after
     if plan and plan.extension:
         try:
-            find_xxhash()
             __import__(plan.extension)
             sys.modules[plan.extension].install(observer, plan.extension_argument)
         except Exception as error:  # a rerun without its shield could overwrite the user's files

@@ -21,6 +21,9 @@ _WRAPPERS = {
 }
 _WRAPPER_PATHS = re.compile(r"(?:^|\.)_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)(?=\.|$)")
 
+# Unique among live objects, as `id` is. `id` is an audit event, and slow once the facts' audit hook is in place.
+key_of = object.__hash__
+
 # (name, the module's own dict, key). Read through the dict, since buffers and sharded parameters get replaced.
 Holder = tuple[str, dict[str, Any], str]
 
@@ -86,21 +89,21 @@ class Parts:
         if kind := _wrapper_kind(module):
             self.wrappers.add(kind)
             inner = getattr(module, _WRAPPERS[kind])
-            part = self.known.get(id(inner)) or self.discover(inner, running)
+            part = self.known.get(key_of(inner)) or self.discover(inner, running)
             if kind == "DistributedDataParallel" and part.model:
                 part.model.replicated = not module.parameters_to_ignore
             return self._register(module, part)
         if running is None and (owner := self._owner(module)) is not None:
-            known = self.known.get(id(owner))
+            known = self.known.get(key_of(owner))
             self.scan(known.model if known and known.model else self._new_model(owner))
         elif running and running.model and has_state(module):
             self.scan(running.model)  # added since the last look
-        if id(module) not in self.known:
-            if any((m._parameters or m._buffers) and id(m) not in self.known for m in module.modules()):
+        if key_of(module) not in self.known:
+            if any((m._parameters or m._buffers) and key_of(m) not in self.known for m in module.modules()):
                 self.scan(self._new_model(module))
             else:
                 self._name_stateless(module, running)
-        return self.known[id(module)]
+        return self.known[key_of(module)]
 
     def scan(self, model: Model) -> None:
         top = model.top()
@@ -110,7 +113,7 @@ class Parts:
         seen: set[int] = set()
         for path, module in top.named_modules():
             name = model.path(path)
-            part = self.known.get(id(module))
+            part = self.known.get(key_of(module))
             if part and part.model and part.model is not model:
                 if part.model not in model.borrowed:
                     model.borrowed.append(part.model)
@@ -141,7 +144,7 @@ class Parts:
         """By class alone, since a loss or an activation is often built anew for each call."""
         prefix = f"{running.name}.{type(top).__name__}" if running else type(top).__name__
         for path, module in top.named_modules():
-            if id(module) not in self.known:
+            if key_of(module) not in self.known:
                 name = f"{prefix}.{path}" if path else prefix
                 if name not in self._stateless:
                     self._stateless[name] = Part(name, None)
@@ -166,7 +169,7 @@ class Parts:
         return owner if owner is not None and has_state(owner) else None
 
     def _register(self, module: Any, part: Part) -> Part:
-        key = id(module)
+        key = key_of(module)
 
         def forget(_: object) -> None:
             self.known.pop(key, None)

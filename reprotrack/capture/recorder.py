@@ -14,7 +14,7 @@ from reprotrack.capture.block import Block
 from reprotrack.capture.coverage import OPENING_CALLS, OPENING_STEPS, Detail, Keeping
 from reprotrack.capture.generators import Generators
 from reprotrack.capture.nesting import DEPTH, TooDeep, find_tensors
-from reprotrack.capture.parts import Model, Part, Parts
+from reprotrack.capture.parts import Model, Part, Parts, key_of
 from reprotrack.capture.state import Pairs, Steppers, Update, held, leaves, with_borrowed
 from reprotrack.capture.warn import say
 from reprotrack.numerics.digester import Digester, Entry
@@ -99,7 +99,7 @@ class Recorder:
     # Modules
 
     def enter_outer(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        part = self.known.get(id(module)) or self._parts.discover(module, None)
+        part = self.known.get(key_of(module)) or self._parts.discover(module, None)
         block = self.block
         if not self._calls:
             self._witness.observe(block.step)
@@ -121,7 +121,7 @@ class Recorder:
 
     def enter_inner(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         running = self.running
-        part = self.known.get(id(module)) or self._parts.discover(module, running)
+        part = self.known.get(key_of(module)) or self._parts.discover(module, running)
         if part is running or part.passes_on:
             return None
         if part.model and part.model not in self._models:

@@ -6,6 +6,7 @@ import struct
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -60,14 +61,12 @@ class _Group:
         self.name = name
         self._lr = Recipe(Site("hyperparameter", name, "lr"), Form(PLAIN_VALUE, ()), 8, 0)
         self._options = Recipe(Site("hyperparameter", name, "options"), Form("state", ()), 8, 0)
-        self._ids: list[int] = []
-        self._values: list[Any] = []  # kept so that their ids stay theirs
+        self._values: list[Any] = []
         self._entries: list[Entry] = []
 
     def entries(self, group: dict[str, Any]) -> list[Entry]:
-        ids = list(map(id, group.values()))
-        if ids != self._ids:
-            self._ids, self._values = ids, list(group.values())
+        if len(group) != len(self._values) or not all(map(is_, group.values(), self._values)):
+            self._values = list(group.values())
             text = repr(sorted(_plain_options(group).items()))
             self._entries = [(self._options, xxh3_64_intdigest(text.encode()), None)]
             if isinstance(group.get("lr"), int | float):  # reading a tensor's value could wait for the GPU

@@ -63,7 +63,6 @@ def check_compiled(loop, backend, device="cpu"):
     assert check_loop(counted, device=device)["step"] == PLANTED
     assert compilations[0][0] > 0
     assert compilations == [compilations[0]] * 4, "recording changed the graphs or their breaks"
-    counters.clear()
 
 
 @pytest.mark.filterwarnings("error:.*global hooks.*")

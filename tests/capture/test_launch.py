@@ -47,7 +47,8 @@ def test_the_script_sees_what_it_would_see_unrecorded(start, own_site):
     write("sub dir/probe.py", INTROSPECTION)
     write("probe.py", INTROSPECTION)
     write("site/sitecustomize.py", "MARK = 'mine'")
-    options = {"env": {"PYTHONPATH": Path("site").absolute()} if own_site else None, "input": "typed"}
+    paths = filter(None, (os.path.abspath("site"), os.environ.get("PYTHONPATH")))
+    options = {"env": {"PYTHONPATH": os.pathsep.join(paths)} if own_site else None, "input": "typed"}
     args = [*start, "--out", "x y", "--", "-é"]
     plain = json.loads(python(*args, **options).stdout)
     assert json.loads(record("run", *args, **options).stdout) == plain

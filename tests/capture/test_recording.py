@@ -135,7 +135,7 @@ def test_recording_draws_from_no_generator_and_leaves_torch_as_it_was():
 
 FRAME = pd.DataFrame({"x": [1.5, 2.5], "name": ["a", "é"], "kind": pd.Categorical(["u", "v"]), "n": [1, None]})
 PAIRS = [
-    (np.arange(6.0), np.arange(6.0) + [0, 0, 0, 0, 0, 1e-15]),
+    (np.arange(6.0), np.nextafter(np.arange(6.0), 5)),
     (np.arange(6), np.arange(6).reshape(2, 3)),
     (np.array(["a", "b"]), np.array(["b", "a"])),
     (np.ma.masked_equal([1, 2], 1), np.ma.masked_equal([1, 2], 2)),

@@ -41,7 +41,8 @@ def hugging_face(data):
         def _get_train_sampler(self, dataset=None):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(50, 8, 16, 1, 2, bos_token_id=0, eos_token_id=0))
+    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     rows = [(data(step, 8) * 10).long() % 50 for step in range(STEPS)]
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     arguments = transformers.TrainingArguments(

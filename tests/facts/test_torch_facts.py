@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -96,7 +97,8 @@ def test_libraries_report_their_own_versions(runs):
         pytest.skip("this numpy does not bundle OpenBLAS")
     assert runs[0].value("lib.openblas").startswith(blas["version"])
     assert runs[0].value("package.numpy") == runs[0].value("installed.numpy") == np.__version__
-    assert not runs[0].family("gpu.")
+    # torch's optimizers start CUDA wherever there is a GPU, even for a model on the CPU.
+    assert not runs[0].family("gpu.") or shutil.which("nvidia-smi")
 
 
 def test_cudnn_numbers_in_both_encodings():

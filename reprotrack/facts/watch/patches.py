@@ -16,9 +16,10 @@ _listeners: dict[str, tuple[Callable[..., None], ...]] = {}
 _hooked = False
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _listeners:
-        for listener in _listeners[event]:
+def _audit(event: str, arguments: tuple[Any, ...], listeners: Any = _listeners) -> None:
+    """`listeners` is bound here because the hook outlives this module's globals at shutdown."""
+    if event in listeners:
+        for listener in listeners[event]:
             try:  # noqa: SIM105 (contextlib may be the name of a user's file)
                 listener(*arguments)
             except Exception:  # raised here, it would abort the script's own operation
