@@ -88,7 +88,10 @@ def _origin(calls: list[Row], other: list[Row], digest: int) -> Row | None:
 
 
 def _operator(at: Divergence, kind: Kind, a: Row, b: Row, cwd: str) -> Operator:
-    inputs = b["forms"][:_SHOWN_INPUTS] + ["…"] * (len(b["forms"]) > _SHOWN_INPUTS)
+    forms = b["forms"]
+    if kind == "input" and len(a["forms"]) == len(forms):
+        forms = [y if x == y else f"{x} → {y}" for x, y in zip(a["forms"], forms, strict=True)]
+    inputs = forms[:_SHOWN_INPUTS] + ["…"] * (len(forms) > _SHOWN_INPUTS)
     if kind == "input":
         scalars = [f"{x} → {y}" for x, y in zip(a["scalars"], b["scalars"], strict=False) if x != y]
         inputs += list(dict.fromkeys(scalars))[:_SHOWN_INPUTS]

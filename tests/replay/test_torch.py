@@ -48,7 +48,7 @@ def test_a_flag_without_a_recorded_root_is_forced_and_backward_is_traced():
     setup = """
 torch.set_flush_denormal(os.popen('cat unseen.txt').read() == 'on')
 def faint(x):
-    return (x * 2.0**-40) * 2.0**-100 + 1
+    return (x * 2.0**80) * 2.0**-80 * 2.0**-28  # only its gradient is ever subnormal
 model.register_forward_hook(lambda module, inputs, output: faint(output))
 """
     path = train(setup)
@@ -58,7 +58,7 @@ model.register_forward_hook(lambda module, inputs, output: faint(output))
     run("b")
     found = explain(operators=True)
     assert causes(found) == {"backend.flush_denormal"}
-    assert found.operator.source == line_of(path, "return (x")
+    assert (found.operator.source, found.operator.backward) == (line_of(path, "return (x"), True)
 
 
 def test_a_data_loader_with_workers_and_an_unseeded_generator():

@@ -57,6 +57,14 @@ class Call:
         return _tensors(self._read)
 
     @property
+    def forms(self) -> list[str]:
+        """Of every tensor argument, one that is only overwritten included."""
+        return [
+            f"{str(tensor.dtype).removeprefix('torch.')}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
+            for tensor in _tensors(list(self._named.values()))
+        ]
+
+    @property
     def scalars(self) -> list[str]:
         """Without devices and generators: a call is the same call on another device."""
         torch = sys.modules["torch"]

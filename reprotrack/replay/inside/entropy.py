@@ -42,11 +42,11 @@ def _called_from(module: str) -> bool:
     return frame is not None
 
 
-class _Unbound(partial):  # type: ignore[type-arg]
+class _Unbound(partial):
     def __get__(self, *_: object) -> _Unbound:
         return self
 
-    def __reduce__(self) -> str:  # type: ignore[override]
+    def __reduce__(self) -> str:
         return self.__name__  # type: ignore[attr-defined]
 
 

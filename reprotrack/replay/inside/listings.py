@@ -30,6 +30,10 @@ class Listing:
     __exit__ = close
 
 
+def _name(entry: Any) -> str:
+    return os.fsdecode(entry if isinstance(entry, str | bytes) else entry.name)
+
+
 def order_listings(orders: dict[str, list[str]]) -> None:
     ranks = {folder: {name: rank for rank, name in enumerate(names)} for folder, names in orders.items()}
 
@@ -37,8 +41,7 @@ def order_listings(orders: dict[str, list[str]]) -> None:
         known = None if isinstance(path, int) else ranks.get(os.path.abspath(os.fsdecode(path or ".")))
         if known is None:
             return original(path)
-        entries = list(original(path))
-        return kind(sorted(entries, key=lambda e: known.get(os.fsdecode(getattr(e, "name", e)), len(known))))
+        return kind(sorted(original(path), key=lambda entry: known.get(_name(entry), len(known))))
 
     accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # Python 3.10 keeps its own copies
     for name, kind in (("listdir", list), ("scandir", Listing)):

@@ -127,15 +127,12 @@ class Tracer:
             self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
         else:
             line = self._lines.get(node._sequence_nr(), line)
-        inputs, scalars = call.inputs, call.scalars
-        digests = digest_tensors(inputs)
+        digests, forms, scalars = digest_tensors(call.inputs), call.forms, call.scalars
         return {
             "name": call.name,
-            "key": xxh3_64_intdigest(ascii((str(call.operator), digests, scalars)).encode()),
+            "key": xxh3_64_intdigest(ascii((str(call.operator), digests, forms, scalars)).encode()),
             "inputs": digests,
-            "forms": [
-                f"{dtype_name(tensor)}{'[nested]' if tensor.is_nested else list(tensor.shape)}" for tensor in inputs
-            ],
+            "forms": forms,
             "scalars": scalars,
             "line": line,
             "backward": node is not None,
