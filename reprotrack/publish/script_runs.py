@@ -15,6 +15,17 @@ from reprotrack.errors import ReprotrackError
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store import location
 
+# By event, and by whether it came before the first tensor.
+_LOGGED, _ENDED_EARLY = 4, 5
+_STRENGTHS = {
+    ("started", True): 1,
+    ("active", True): 2,  # open before the recording began, like the parent run of a sweep
+    ("active", False): 2,
+    ("started", False): 3,
+    ("logged", True): _LOGGED,
+    ("logged", False): _LOGGED,
+}
+
 
 @dataclass(frozen=True)
 class ScriptRun:
@@ -29,31 +40,18 @@ def uses_mlflow(folder: Path) -> bool:
 
 def script_run(folder: Path, *, final: bool) -> ScriptRun | None:
     """The run that the training belongs to. Until the end, only one that no later event can displace."""
-    claims: dict[ScriptRun, tuple[int, bool]] = {}  # the lowest wins, then the earliest
+    claims: dict[ScriptRun, tuple[bool, int]] = {}  # rank 0 wins, then the lowest number, then the earliest
     for event in _events(folder):
         run = ScriptRun(str(event.get("uri")), str(event.get("run_id")), str(event.get("origin")))
-        is_main, early = event.get("rank") == "0", bool(event.get("early"))
+        other_rank, early = event.get("rank") != "0", bool(event.get("early"))
         if event.get("event") == "ended":
             if early and run in claims:
-                claims[run] = (_ENDED_EARLY, not is_main)
+                claims[run] = (other_rank, _ENDED_EARLY)
         elif strength := _STRENGTHS.get((str(event.get("event")), early)):
-            claims[run] = min(claims.get(run, (strength, not is_main)), (strength, not is_main))
+            claim = (other_rank, strength)
+            claims[run] = min(claims.get(run, claim), claim)
     best = min(claims, key=claims.__getitem__, default=None)
-    if best is None or not (final or (claims[best][0] < _LOGGED and not claims[best][1])):
-        return None
-    return best
-
-
-# By event, and by whether it came before the first tensor.
-_LOGGED, _ENDED_EARLY = 4, 5
-_STRENGTHS = {
-    ("started", True): 1,
-    ("active", True): 2,  # open before the recording began, like the parent run of a sweep
-    ("active", False): 2,
-    ("started", False): 3,
-    ("logged", True): _LOGGED,
-    ("logged", False): _LOGGED,
-}
+    return best if best and (final or claims[best] < (False, _LOGGED)) else None
 
 
 def _events(folder: Path) -> list[dict[str, object]]:
