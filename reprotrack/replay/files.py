@@ -72,8 +72,17 @@ class Files:
             if is_file_fact(fact.id) and not self._of_another_rank(fact):
                 found = self._place(self._candidate, fact)
                 placed.update(found or {self.path(fact.id): None})
-                self.lost += [fact.id] * (found is None)
+                if found is None and fact.id not in self.lost:
+                    self.lost.append(fact.id)
         return placed
+
+    def left_by_baseline(self) -> Placed:
+        """Puts back the baseline's outputs, for a candidate that used them unseen: a marker, an unpacked data set."""
+        placed = self.of_candidate()
+        own = set(self._outputs(self._candidate))
+        return {
+            path: None for path in self._outputs(self._baseline) if path not in own and placed[path] == Source(None)
+        }
 
     def knob(self, fact_id: str, base: Recipe) -> Knob | str | None:
         """A text says why there is no knob. None: the disk already has the file, so something else decides its use."""

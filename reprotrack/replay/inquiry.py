@@ -23,7 +23,7 @@ from reprotrack.schema.record import Record
 
 NOTHING: Knobs = frozenset()
 _CHEAP_SECONDS = 15.0  # of further steps: less than a few more processes take to start
-_REPAIRS = 2
+_REPAIRS = 3
 
 
 @dataclass

@@ -49,6 +49,7 @@ class Panel:
         recipe = Recipe(candidate.info.command, cwd, self._variables(), listings=self._listings())
         recipe = self._with_interpreter(recipe, _value(candidate.facts.get("python.executable")))
         self.base = with_files(recipe, self.files.of_candidate())
+        self._left_by_baseline = self.files.left_by_baseline()
         self.knobs: dict[str, Knob] = {}
         self.fixed: dict[str, str] = {}
         self._build()
@@ -91,6 +92,8 @@ class Panel:
         }
         before = self.base
         self.base = replace(with_files(before, hidden), settings={**settings, **before.settings})
+        if self.base == before and self._left_by_baseline:
+            self.base, self._left_by_baseline = with_files(before, self._left_by_baseline), {}
         self._build()
         return self.base != before
 

@@ -157,6 +157,13 @@ def test_the_switch_that_resumes_is_the_cause_and_not_the_checkpoint():
     assert causes(explain()) == causes(explain("b", "a")) == {"arg.late"}
 
 
+def test_a_candidate_that_relied_on_the_baselines_output_unseen_is_still_rerun():
+    script("args.late == 'prepare' and open('ready', 'w').close()\nassert os.path.exists('ready')")
+    run("a", "--late", "prepare")
+    run("b", "--rate", "2")
+    assert causes(explain()) == {"arg.rate"}
+
+
 def test_a_script_that_refuses_to_reuse_its_output_folder_is_still_rerun():
     script("os.makedirs('out/' + args.run_name)")
     run("a", "--run-name", "one")
