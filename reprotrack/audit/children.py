@@ -36,7 +36,7 @@ def close_parent(audit: Audit, files: list[Path]) -> None:
         # The status first: whatever fails later, the run does not stay "running".
         status = "KILLED" if audit.interrupted else "FINISHED" if audit.verdict == "passed" else "FAILED"
         store.end_run(audit.run_id, status)
-        summary = audit_markdown(body, keys.TAG_LENGTH)
+        summary = audit_markdown(body, keys.TAG_LENGTH, table=False)
         store.log(audit.run_id, tags={tags.STATUS: audit.verdict, keys.DESCRIPTION: summary})
         for path in files:
             store.log_file(audit.run_id, path)

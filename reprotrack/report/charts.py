@@ -100,14 +100,21 @@ def _blocks(cells: Sequence[Cell], steps: Sequence[int]) -> tuple[Block, ...]:
     return tuple(blocks)
 
 
-def _groups(sites: Sequence[tuple[str, str]], origin: int | None) -> list[list[int]]:
-    """Neighbours of one phase share a row. The first divergent site and the next two keep their own."""
+def _groups(sites: Sequence[tuple[str, str]], origin: int | None, equal_start: bool) -> list[list[int]]:
+    """Neighbours of one phase share a row. The first divergent site and the next two keep their own.
+
+    Initial weights that are all equal take one row, since they exist in one step only.
+    """
     size = math.ceil(len(sites) / _ROWS)
     alone = range(0) if origin is None else range(origin, origin + 3)
 
     def grouped(phases: Sequence[str]) -> list[list[int]]:
         runs = (list(run) for _, run in groupby(range(len(sites)), lambda row: (phases[row], row in alone and row + 1)))
-        return [rows[start : start + size] for rows in runs for start in range(0, len(rows), size)]
+        groups = []
+        for rows in runs:
+            step = len(rows) if equal_start and phases[rows[0]] == "init" else size
+            groups += [rows[start : start + step] for start in range(0, len(rows), step)]
+        return groups
 
     groups = grouped([phase for phase, _ in sites])
     return groups if len(groups) <= 1.5 * _ROWS else grouped([""] * len(sites))  # many small models, taking turns
@@ -130,8 +137,9 @@ def site_map(comparison: Comparison) -> MapChart | None:
     if first and (first.phase, first.site) in found.sites and first.step in found.steps:
         origin, origin_column = found.sites.index((first.phase, first.site)), found.steps.index(first.step)
 
+    start = [cell for (phase, _), row in zip(found.sites, found.cells, strict=True) if phase == "init" for cell in row]
     rows, above = [], None
-    for group in _groups(found.sites, origin):
+    for group in _groups(found.sites, origin, all(cell.state in ("equal", "absent") for cell in start)):
         phase, name = found.sites[group[0]]
         cells = [_worst(column) for column in zip(*(found.cells[row] for row in group), strict=True)]
         label = name if len(group) == 1 else f"{name} +{len(group) - 1}"

@@ -62,17 +62,18 @@ def description(
     return _within("  \n", lines, _DESCRIPTION_BYTES)
 
 
-def audit_markdown(audit: dict[str, Any], limit: int = _SUMMARY_BYTES) -> str:
-    """A table of the jobs, the worst first, then the details of those that need a look."""
+def audit_markdown(audit: dict[str, Any], limit: int = _SUMMARY_BYTES, *, table: bool = True) -> str:
+    """The jobs, the worst first, then the details of those that need a look. MLflow draws a table without padding."""
     head = f"**{headline(audit)}** {escaped(audit['suite'])}: {tally(audit)}"
     lines = [head + (f" · {_link('Open in MLflow', audit['link'])}" if audit["link"] else ""), ""]
     lines += [f"Note: {escaped(note)}\n" for note in audit["notes"]]
-    lines += ["| Job | Status | Finding |", "|---|---|---|"]
+    lines += ["| Job | Status | Finding |", "|---|---|---|"] if table else []
     jobs = worst_first(audit)
     for job in jobs:
         name = _link(escaped(job["name"]), job["link"]) if job["link"] else escaped(job["name"])
         status = job["status"] if job["status"] in ("passed", "blessed") else f"**{job['status']}**"
-        lines.append(f"| {name} | {status} | {escaped(job['summary'])} |")
+        finding = escaped(job["summary"])
+        lines.append(f"| {name} | {status} | {finding} |" if table else f"- {status} {name}: {finding}")
     lines += [_details(job) for job in jobs if job_lines(job)]
     return _within("\n", lines, limit) + "\n"
 

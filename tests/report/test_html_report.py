@@ -174,6 +174,14 @@ def test_sites_that_share_a_row_show_the_worst_of_them():
     assert [(row.label, row.blocks[0].tip) for row in rows if row.blocks[0].tip] == [("layer120 +4", "step 0: 7 ULP")]
 
 
+def test_initial_weights_share_one_row_only_while_they_are_equal():
+    def labels(last):
+        found = SiteMap(tuple(("init", name) for name in "abc"), (0,), ((Cell("equal"),),) * 2 + ((Cell(last),),))
+        return [row.label for row in charts.site_map(replace(diverged(), site_map=found)).rows]
+
+    assert (labels("equal"), labels("differs")) == (["a +2"], ["a", "b", "c"])
+
+
 def test_the_histogram_keeps_every_value():
     assert [(bar.label, bar.count) for bar in charts.histogram((0, 5, 0, 2), 1)] == [
         ("1", 5),
