@@ -103,7 +103,9 @@ class Inquiry:
         found.drift = self._drift(rerun.record)
         found.outcome = None
         goal = self._cheaply_beyond(reach.position, self.end)
-        noise = self.control.repeat(NOTHING, goal, draws=1 if found.drift else 5)
+        noise = self.control.repeat(NOTHING, (reach.position[0], STEP_END), draws=1)
+        if not (noise or found.drift):  # rare noise takes more steps or more draws to show
+            noise = self.control.repeat(NOTHING, goal, draws=5)
         if noise and not (found.drift and self._back.locate(noise.at, noise.first) > reach.position):
             found.noise = noise
         elif not found.drift:
