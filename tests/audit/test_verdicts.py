@@ -99,6 +99,14 @@ def test_only_whole_runs_that_agree_with_themselves_are_blessed(audit):
     assert "RUNNING" not in {run.info.status for run in children}
 
 
+def test_repeats_that_disagree_are_explained_without_a_baseline(audit):
+    write("noisy.py", "import numpy, reprotrack; reprotrack.watch('x', numpy.random.rand(4))")
+    result = audit("jobs: [{name: noisy, command: python noisy.py, repeats: 2}]", explain=True)
+    (job,) = result.jobs
+    assert (job.verdict, job.explanation["outcome"], job.notes) == ("repeats_differ", "nondeterministic", ())
+    assert "nondeterministic" in Path(result.folder, "1-noisy.html").read_text(encoding="utf-8")
+
+
 def test_equal_bits_do_not_pass_a_run_that_crashed_or_stopped_short(audit, monkeypatch):
     audit(bless=True)
     monkeypatch.setenv("STEPS", "3")
