@@ -171,7 +171,7 @@ def test_the_mounts_shield_needs_no_privileges(needs_shield):
         remove_tree(root)
 
 
-@pytest.mark.parametrize("shield", ["mounts", "python"])
+@pytest.mark.parametrize("shield", ["mounts", "landlock"])
 def test_checkpoints_written_by_native_code_stay_as_they_were(shield, tmp_path, needs_shield):
     needs_shield(shield)
     save = f"""
