@@ -235,6 +235,8 @@ def _wrap_replay(original: Any, hooks: _Hooks) -> Callable[..., Any]:
 
 def install(torch: Any, observer: Observer) -> Callable[[], None]:
     """Returns the function that takes the hooks out again."""
+    if not hasattr(getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "_FrameAction"):
+        raise RuntimeError(f"torch {torch.__version__} is too old; 2.11 and newer are supported")
     hooks, patches = _Hooks(torch, observer), Patches()
     is_traced = torch.compiler.is_dynamo_compiling
     optimizers, fetchers = sys.modules["torch.optim.optimizer"], torch.utils.data._utils.fetch

@@ -15,8 +15,13 @@ class Patches:
         original = getattr(owner, name)
         wrapper = functools.update_wrapper(make(original), original)
         setattr(owner, name, wrapper)
-        # If someone has wrapped ours since, it stays in their chain, where it has nothing left to do.
-        self.on_undo(lambda: getattr(owner, name) is wrapper and setattr(owner, name, original))
+
+        def restore() -> None:
+            # If someone has wrapped ours since, it stays in their chain, where it has nothing left to do.
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+        self.on_undo(restore)
         return wrapper
 
     def on_undo(self, action: Callable[[], object]) -> None:

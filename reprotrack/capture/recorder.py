@@ -324,7 +324,8 @@ class Recorder:
         for path, piece in pieces:
             tap = self._watched[name].part(path)
             if isinstance(piece, tuple):
-                self.digester.digest_buffer(tap, *piece, self._keep_outputs, self.block.entries)
+                form, data = piece
+                self.digester.digest_buffer(tap, form, data, self._keep_outputs, self.block.entries)
             else:
                 self._digest(((tap, piece),), self._keep_outputs, self.block.entries)
 

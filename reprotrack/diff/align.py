@@ -53,8 +53,8 @@ def match(a: Outline, b: Outline) -> tuple[np.ndarray, np.ndarray]:
     """The indices in each outline of the sites that both have, in a's order."""
     if np.array_equal(a.identities, b.identities):
         return (same := np.arange(len(a))), same
-    keys = [outline.identities.astype(np.int64) << 32 | outline.calls for outline in (a, b)]
-    _, left, right = np.intersect1d(*keys, assume_unique=True, return_indices=True)
+    in_a, in_b = [outline.identities.astype(np.int64) << 32 | outline.calls for outline in (a, b)]
+    _, left, right = np.intersect1d(in_a, in_b, assume_unique=True, return_indices=True)
     order = np.argsort(left)
     return left[order], right[order]
 

@@ -104,7 +104,8 @@ def _arguments_equal(step: StepPair, pair: int) -> bool | None:
 
 
 def _arguments(step: Step, index: int) -> list[int]:
-    name, digests = step.outline.at(index)[0].name, []
+    name = step.outline.at(index)[0].name
+    digests: list[int] = []
     for earlier in range(index - 1, -1, -1):
         site = step.outline.at(earlier)[0]
         if site.name != name or (site.phase != "argument" and (digests or site.phase != "forward")):

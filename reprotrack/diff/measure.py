@@ -24,8 +24,8 @@ def kept_values(trace: Trace, entry: Entry) -> np.ndarray | None:
 
 def _shared(a: np.ndarray, b: np.ndarray, numel: int) -> tuple[np.ndarray, np.ndarray]:
     """The elements that two samples of different sizes both hold."""
-    places = [np.arange(len(side)) * sample_stride(numel, len(side)) for side in (a, b)]
-    _, left, right = np.intersect1d(*places, return_indices=True)
+    in_a, in_b = [np.arange(len(side)) * sample_stride(numel, len(side)) for side in (a, b)]
+    _, left, right = np.intersect1d(in_a, in_b, return_indices=True)
     return a[left], b[right]
 
 

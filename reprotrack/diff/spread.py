@@ -71,7 +71,8 @@ def spread(pair: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[Gr
         return SiteMap(), ()
     growth, rows = Growth(pair), _Rows()
     steps = _chosen_steps(pair, growth, first)
-    columns, points, budget = [], [], _MEASUREMENTS
+    columns, budget = [], _MEASUREMENTS
+    points: list[GrowthPoint] = []
     for number in steps:
         columns.append(_column(pair.step(number), rows, min(budget, _SITES)))
         budget -= sum(ulp is not None for ulp in columns[-1][1].values())

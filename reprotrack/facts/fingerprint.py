@@ -58,7 +58,7 @@ class Fingerprint:
         witness, always = self._witness, object()
         run = self._part("run", lambda: _read_run(folder)) or {}
         cwd = run.get("cwd") or self._cwd
-        command = run.get("command", ()) if run.get("entry") == "run" else ()
+        command = run.get("command", []) if run.get("entry") == "run" else []
         modules = self._part("modules", module_files, until=len(sys.modules))
         installed = self._part("installed", installed_versions) or {}
 

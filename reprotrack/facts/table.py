@@ -156,6 +156,7 @@ _FACTS: dict[str, Kind] = {
     "lib.cudnn*": _installed("computes convolutions and attention", 0.8, "cuda kernel", ops=_CUDNN),
     "lib.cublas*": _installed("computes matrix products", 0.8, "cuda kernel", ops=_BLAS),
     "lib.nccl": _installed("sums across GPUs", 0.4, "cuda kernel", ops="collective"),
+    "lib.nvidia-*": _installed("is a part of the driver, loaded when its cache is cold", 0.02, "cuda harmless"),
     "lib.cu* lib.nv* lib.torch_cuda": _installed("is a CUDA library", 0.4, "cuda kernel"),
     "lib.mkl* lib.*blas* lib.onednn lib.blis": _installed("computes matrix products", 0.6, "cpu kernel", ops=_BLAS),
     "lib.*": _installed("is native code that was loaded", 0.4, "cpu kernel"),

@@ -46,7 +46,7 @@ class Witness:
         self.failures: dict[str, str] = {}  # part: why it could not be read
         self._fingerprint: Fingerprint | None = None
         self._starting = True
-        self._collecting = _thread.RLock()  # type: ignore[attr-defined]
+        self._collecting = _thread.RLock()
         if from_start:
             patches.when_imported(
                 "hydra.core.hydra_config", lambda module: patches.wrap(module.HydraConfig, "set_config", self._on_hydra)
@@ -69,7 +69,7 @@ class Witness:
     def begin(self) -> None:
         """At the first tensor, in the script's thread."""
         if self.attempt("files", self.files.adopt):
-            self._collecting = _thread.RLock()  # type: ignore[attr-defined]
+            self._collecting = _thread.RLock()
         if self._fingerprint is None:
             self.attempt("seeds", self.seeds.poll)
             self.attempt("seeds", self.seeds.read_cuda)

@@ -6,6 +6,7 @@ from typing import Any
 
 from reprotrack.diff.result import Comparison
 from reprotrack.publish.target import Target
+from reprotrack.report.comparison import place_text
 from reprotrack.report.html import comparison_page
 from reprotrack.report.markdown import description
 from reprotrack.store import keys
@@ -43,14 +44,16 @@ def store_comparison(
 def _verdict_param(c: Comparison) -> dict[str, str]:
     """Params lead the Compare view but cannot change, so this one says only what stays true of the two records."""
     if first := c.first_divergence:
-        value = (
-            f"{'differs' if c.verdict != 'diverged' else 'diverged'} at step {first.step}, {first.phase}, {first.label}"
-        )
+        value = f"{'diverged' if c.verdict == 'diverged' else 'differs'} at {place_text(first)}"
     elif c.verdict == "identical" and not c.resume:
         value = "identical"
     else:
         return {}
-    return {f"{keys.VERDICT_PARAM}{c.baseline.name[:100]}-{c.baseline.id[:8]}": value}
+    return {param_against(keys.VERDICT_PARAM, c): value}
+
+
+def param_against(prefix: str, c: Comparison) -> str:
+    return f"{prefix}{c.baseline.name[:100]}-{c.baseline.id[:8]}"
 
 
 def described(target: Target, summary: str) -> dict[str, str | None]:

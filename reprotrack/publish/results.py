@@ -11,7 +11,7 @@ from reprotrack.diff.result import Comparison
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.table import environment_hash
 from reprotrack.publish.curves import Curves
-from reprotrack.publish.judgement import fingerprint, store_comparison
+from reprotrack.publish.judgement import fingerprint, param_against, store_comparison
 from reprotrack.publish.mirror import fact_params
 from reprotrack.publish.target import Target, reopen
 from reprotrack.report.plain import strict_json
@@ -61,6 +61,8 @@ def log_explanation(
         if comparison:
             store_comparison(target, comparison, dict(json), html)
             _chart(target, comparison)
+            if causes:
+                target.add_params({param_against(keys.CAUSE_PARAM, comparison): ", ".join(causes)})
         elif html:
             target.store.log_text(target.run_id, html, target.artifact(keys.REPORT))
             target.note(report=target.artifact(keys.REPORT))

@@ -34,7 +34,7 @@ def count(number: int, noun: str) -> str:
 def place_text(at: Location) -> str:
     if at.phase == "array":
         return at.site
-    parts = [f"step {at.step}", at.phase, at.label]
+    parts = [f"step {at.step}", *dict.fromkeys((at.phase, at.label))]
     if at.call:
         parts.append(f"call {at.call + 1}")
     if at.no_grad:

@@ -44,7 +44,7 @@ def _complaints(case: dict[str, Any]) -> Iterator[str]:
 
 def _details(case: dict[str, Any]) -> list[str]:
     heading = f"{_call(case)} of {case['dtype']}{case['shape']}, {case['values']:,} values: {_WORDS[case['status']]}"
-    rows = [("against the reference", *_SIZES, "mean abs", "of bound", "")]
+    rows: list[tuple[str, ...]] = [("against the reference", *_SIZES, "mean abs", "of bound", "")]
     for result in case["results"]:
         mean = "-" if result["mean_abs"] is None else f"{result['mean_abs']:.1e}"
         used = "-" if result["bound_used"] is None else f"{100 * result['bound_used']:.3g}%"
@@ -55,7 +55,7 @@ def _details(case: dict[str, Any]) -> list[str]:
 
 
 def _overview(cases: list[dict[str, Any]]) -> list[str]:
-    rows = [("Operation", "verdict", "furthest pair", *_SIZES, "nearest the reference")]
+    rows: list[tuple[str, ...]] = [("Operation", "verdict", "furthest pair", *_SIZES, "nearest the reference")]
     for case in cases:
         pair = max(case["pairs"], key=lambda pair: pair["differing"], default=None)
         names = " vs ".join(pair["backends"]) if pair and pair["differing"] else "-"

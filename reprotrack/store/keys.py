@@ -47,6 +47,7 @@ DESCRIPTION = "mlflow.note.content"
 HASH_PARAM = "_hash"
 ENVIRONMENT_HASH_PARAM = "_hash_of_environment"
 VERDICT_PARAM = "_verdict."
+CAUSE_PARAM = "_cause."
 
 # Metrics.
 LOSS = "loss"

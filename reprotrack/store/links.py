@@ -83,7 +83,7 @@ def views(candidate: Path, baseline: Path | None = None, cwd: location.Folder = 
 def link_lines(candidate: Path, baseline: Path | None = None, cwd: location.Folder = None) -> list[str]:
     """The most telling links, as lines for the terminal."""
     found, receipt = views(candidate, baseline, cwd), read_receipt(candidate)
-    shown = [name for name in found if name in ("report", "compare")] or list(found)
+    shown: list[str] = [name for name in found if name in ("report", "compare")] or list(found)
     lines = [f"{'MLflow' if name == 'run' else name.title():<9} {found[name]}" for name in shown]
     if lines and receipt and links_for(receipt.uri, cwd).needs_ui:
         lines.append(f"{'':<9} (`reprotrack ui` serves {'these links' if len(lines) > 1 else 'this link'})")

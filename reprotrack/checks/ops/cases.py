@@ -61,7 +61,8 @@ def _generate(plan: OpsPlan) -> dict[str, Values]:
 
 
 def _read(plan: OpsPlan, path: str, notes: list[str]) -> dict[str, Values]:
-    arrays, usable = read_arrays(path), {}
+    arrays = read_arrays(path)
+    usable: dict[str, Values] = {}
     for name in plan.arrays:
         if name not in arrays:
             names = get_close_matches(name, arrays, 5, 0)

@@ -19,6 +19,12 @@ class Reading:
     unknown: str | None = None  # why some of these are None
 
 
+def _cpu_clock() -> float:
+    if (frequency := psutil.cpu_freq()) is None:
+        raise OSError("the system does not report it")
+    return frequency.current
+
+
 def _cpu_temperature() -> float:
     sensors = psutil.sensors_temperatures()
     values = [entry.current for name in ("coretemp", "k10temp", "cpu_thermal") for entry in sensors.get(name, ())]
@@ -55,7 +61,7 @@ class Sensors:
         self._unknown: dict[str, str] = {}
         self._hottest: float | None = None
         if uuid is None:
-            self._readers = {"temperature": _cpu_temperature, "clock": lambda: psutil.cpu_freq().current}
+            self._readers = {"temperature": _cpu_temperature, "clock": _cpu_clock}
             return
         try:
             self._readers = _gpu_readers(uuid)

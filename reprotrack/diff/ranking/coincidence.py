@@ -58,8 +58,8 @@ def coincidence(values: Values, evidence: Evidence, *, may_be_step: bool = True)
         if any(a and b and (a * y == b * x or a * x == b * y) for a, b in pairs for x, y in sizes if x != y):
             return 0.55, "a size in the trace changed by the same factor"
     if evidence.late and may_be_step:
-        a, b = ({number for number in numbers(value) if number > 0} for value in values)
-        earliest = min(a ^ b, default=0)
+        before, after = ({number for number in numbers(value) if number > 0} for value in values)
+        earliest = min(before ^ after, default=0)
         if earliest == first.step:
             return 0.5, f"{earliest:g} is the step at which the runs part"
         if earliest and abs(earliest - first.step) == 1:
