@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import textwrap
 import traceback
 from pathlib import Path
@@ -184,6 +183,5 @@ def test_the_watcher_sees_a_client_leaves_no_frame_and_can_be_undone(tmp_path):
     finally:
         undo()
     assert script_run(tmp_path, final=True).run_id == run_id
-    if sys.version_info >= (3, 11):
-        assert "script_mlflow" not in "".join(traceback.format_tb(caught.tb))
+    assert "script_mlflow" not in "".join(traceback.format_tb(caught.tb))
     assert dict(vars(type(client._tracking_client))) == before

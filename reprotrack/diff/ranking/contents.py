@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import configparser
 import json
+import tomllib
 from collections.abc import Iterator
 from difflib import unified_diff
 from itertools import islice, zip_longest
@@ -74,8 +75,6 @@ def _load(suffix: str, text: str) -> object:
         except yaml.YAMLError:
             return None
     if suffix == ".toml":
-        import tomllib  # type: ignore[import-not-found,unused-ignore]  # Python 3.10 lacks it and shows lines instead
-
         return tomllib.loads(text)
     parser = configparser.RawConfigParser(default_section="\0")
     parser.optionxform = str  # type: ignore[assignment,method-assign]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -43,8 +42,5 @@ def order_listings(orders: dict[str, list[str]]) -> None:
             return original(path)
         return kind(sorted(original(path), key=lambda entry: known.get(_name(entry), len(known))))
 
-    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # Python 3.10 keeps its own copies
     for name, kind in (("listdir", list), ("scandir", Listing)):
-        patch = partial(ordered, getattr(os, name), kind)
-        for owner in filter(None, (os, accessor)):
-            setattr(owner, name, patch)
+        setattr(os, name, partial(ordered, getattr(os, name), kind))

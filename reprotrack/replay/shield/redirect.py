@@ -104,10 +104,9 @@ class Redirection:
             "link": self._link,
             "getcwd": lambda original: self._overlay.outward(original()),
         }
-        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # Python 3.10 keeps its own copies
         for name, handler in handlers.items():
-            self._patch((os, posix, accessor), name, handler)
-        self._patch((builtins, io, _io, accessor), "open", self._open)
+            self._patch((os, posix), name, handler)
+        self._patch((builtins, io, _io), "open", self._open)
         self._patch((io, _io), "open_code", partial(self._one_path, "read", True))
         self._patch((sys.modules.get("tokenize"), sys.modules.get("bz2")), "_builtin_open", self._open)
         for module, function, position, access in _NATIVE:
