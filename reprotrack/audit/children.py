@@ -29,7 +29,7 @@ def open_parent(suite: str, stamp: str, started: float) -> tuple[str, str]:
 
 def close_parent(audit: Audit, files: list[Path]) -> None:
     assert audit.run_id
-    body = {**audit_json(audit), "link": None}
+    body = audit_json(replace(audit, link=None))
     for job in body["jobs"]:  # links within the UI work under any address
         job["link"] = job["link"] and job["link"][job["link"].index("#/") :]
     with connect() as store:

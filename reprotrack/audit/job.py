@@ -59,7 +59,8 @@ class _JobRun:
 
     def __init__(self, job: Job, number: int, order: Order, progress: Progress) -> None:
         self.job, self.order, self.progress = job, order, progress
-        self.name = f"{job.name[:200]}-{order.stamp}"  # a run's name has at most 250 characters
+        # A run's name has at most 250 characters, all printable.
+        self.name = "".join(letter if letter.isprintable() else " " for letter in job.name[:200]) + f"-{order.stamp}"
         self.result = JobResult(job.name, "not_run", "not run")
         self._stem = f"{number + 1}-" + re.sub(r"[^\w=-]+", "_", job.name, flags=re.ASCII)[:80].strip("_")
 

@@ -116,6 +116,11 @@ def test_equal_bits_do_not_pass_a_run_that_crashed_or_stopped_short(audit, monke
     assert verdicts(audit()) == {"job": "crashed"}
 
 
+def test_a_jobs_name_need_not_be_fit_for_a_run(audit):
+    name = "a\t" + "é" * 400
+    assert audit(f"jobs: [{{name: '{name}', command: python job.py}}]", bless=True).verdict == "passed"
+
+
 def test_a_tolerance_is_the_jobs_own(audit, monkeypatch):
     audit(
         """
