@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
+from reprotrack.capture.nesting import find_tensors
 from reprotrack.capture.parts import key_of
 from reprotrack.capture.warn import describe, not_recording
+from reprotrack.numerics.recipe import Tap
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Site
 
@@ -28,7 +31,7 @@ def stop_recording(recorder: Recorder | None, error: BaseException) -> None:
     interrupt = not isinstance(error, Exception) or _from_signal_handler(error)
     if recorder is not None and not recorder.stopped:
         recorder.stopped = True
-        problem = f"recording stopped in step {recorder.block.step} on {describe(error)}"
+        problem = f"recording stopped in step {recorder.tape.block.step} on {describe(error)}"
         recorder.note(Note("recorder-failed", problem, gap=True))
         if not interrupt:
             not_recording(problem)
@@ -38,20 +41,18 @@ def stop_recording(recorder: Recorder | None, error: BaseException) -> None:
 
 def name_mixed_devices(recorder: Recorder, module: Any, inputs: Any, error: BaseException) -> None:
     """torch's message names two devices, but neither the module nor the tensors."""
-    from reprotrack.capture.nesting import find_tensors
-    from reprotrack.numerics.recipe import Tap
-
     with contextlib.suppress(Exception):
         if not isinstance(error, RuntimeError) or not any(word in str(error) for word in ("device", "weight type")):
             return
+        tensor_type = sys.modules["torch"].Tensor
         pairs: list[tuple[Tap, Any]] = []
         for group in inputs:
-            find_tensors(Tap(Site("input", "")), group, recorder.tensor_type, pairs)
+            find_tensors(Tap(Site("input", "")), group, tensor_type, pairs)
         tensors = [(f"input{tap.site.path}", tensor) for tap, tensor in pairs]
-        attributes = ((name, value) for name, value in vars(module).items() if isinstance(value, recorder.tensor_type))
+        attributes = ((name, value) for name, value in vars(module).items() if isinstance(value, tensor_type))
         tensors += [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes]
         if len({tensor.device for _, tensor in tensors}) > 1 or "same device" in str(error):
-            part = recorder.known.get(key_of(module))
+            part = recorder.calls.known.get(key_of(module))
             where = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors[:12])
             text = f"mixed devices in {part.name if part else 'a module'} ({type(module).__name__}): {where}"
             recorder.note(Note("mixed-devices", text))

@@ -6,9 +6,8 @@ import struct
 import time
 from collections import deque
 
-from reprotrack.capture.block import Block
-from reprotrack.capture.recorder import Recorder
-from reprotrack.numerics.digester import Entry
+from reprotrack.capture.tape import Block, Tape
+from reprotrack.numerics.digester import Entries
 from reprotrack.schema.trace_format import ENDS_STEP
 from reprotrack.schema.trace_writer import TraceWriter
 
@@ -24,19 +23,19 @@ def _loss_value(dtype: str, data: bytes | None) -> float | None:
 
 
 class Flusher:
-    def __init__(self, recorder: Recorder, writer: TraceWriter, started: float) -> None:
-        self._recorder, self._writer = recorder, writer
+    def __init__(self, tape: Tape, writer: TraceWriter, started: float) -> None:
+        self._tape, self._writer = tape, writer
         self._origin = time.monotonic() - (time.time() - started)
-        self._waiting: deque[tuple[Block, list[Entry], bool]] = deque()  # for the GPU
+        self._waiting: deque[tuple[Block, Entries, bool]] = deque()  # for the GPU
         self._last_open: Block | None = None
         self._next_segment = time.monotonic() + 1
 
     def flush(self, *, everything: bool = False) -> bool:
         """Writes what is ready, and says whether that was all."""
-        recorder = self._recorder
-        open_block = recorder.block
-        for _ in range(len(recorder.ended)):
-            block = recorder.ended.popleft()
+        tape = self._tape
+        open_block = tape.block
+        for _ in range(len(tape.ended)):
+            block = tape.ended.popleft()
             self._waiting.append((block, block.entries, True))
         # A step is normally written whole. One that lasts is written in pieces, so that a kill loses little.
         if (everything or open_block is self._last_open) and not open_block.ended and open_block.entries:
@@ -47,12 +46,12 @@ class Flusher:
 
         while self._waiting:
             block, entries, ends = self._waiting[0]
-            if recorder.digester.settle(entries) < len(entries):
+            if not tape.digester.settle(entries):
                 break
             self._waiting.popleft()
             self._append(block, entries, ends)
-        while recorder.notes:
-            self._writer.note(recorder.notes.popleft())
+        while tape.unwritten_notes:
+            self._writer.note(tape.unwritten_notes.popleft())
         now = time.monotonic()
         due = now > self._next_segment
         if due:  # ever rarer, so that a long run has about a hundred files
@@ -60,8 +59,8 @@ class Flusher:
         self._writer.flush(tensors=due)
         return not self._waiting
 
-    def _append(self, block: Block, entries: list[Entry], ends: bool) -> None:
-        recipes, digests, kept = zip(*entries, strict=True) if entries else ((), (), ())
+    def _append(self, block: Block, entries: Entries, ends: bool) -> None:
+        recipes, digests, kept = tuple(entries[::3]), entries[1::3], entries[2::3]
         loss = None
         if block.loss and block.loss in recipes:
             loss = _loss_value(block.loss.form.dtype, kept[recipes.index(block.loss)])

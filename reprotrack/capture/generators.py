@@ -11,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from reprotrack.numerics.digester import Entry, memory
+from reprotrack.numerics.digester import Entries, memory
 from reprotrack.numerics.recipe import Recipe
 from reprotrack.schema.sites import Form, Site
 
@@ -78,7 +78,7 @@ class Generators:
         ]
         self._gpus = 0
 
-    def read(self, gpus: list[int], out: list[Entry], path: str = "") -> None:
+    def read(self, gpus: list[int], out: Entries, path: str = "") -> None:
         for source in self._missing:
             name, module, attribute, reader = source
             if module in sys.modules and hasattr(sys.modules[module], attribute):
@@ -89,4 +89,4 @@ class Generators:
             self._readers.append((_recipe(f"torch.cuda:{index}", ""), _cuda_reader(generator)))
             self._gpus += 1
         for recipe, read in self._readers:
-            out.append((_recipe(recipe.site.name, path) if path else recipe, read(), None))
+            out += _recipe(recipe.site.name, path) if path else recipe, read(), None

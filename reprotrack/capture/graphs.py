@@ -71,18 +71,18 @@ class Graphs:
             if kind == "call" and references[0]() is not None:
                 call = recorder.enter_outer(values[0], values[1:], {})
             elif kind == "return" and call:
-                recorder.leave(call, values[0] if len(references) == 1 and values else values)
+                recorder.calls.leave(call, values[0] if len(references) == 1 and values else values)
                 call = None
                 if not values:
                     recorder.note(
                         Note("cuda-graph", "not recorded: outputs inside a CUDA graph that the script let go")
                     )
             elif kind == "backward":
-                recorder.before_backward(values)
-                recorder.after_backward()
+                recorder.learning.before_backward(values)
+                recorder.learning.after_backward()
             elif kind == "step" and values:
-                recorder.before_step(values[0], closure=False)
-                recorder.after_step()
+                recorder.learning.before_step(values[0], closure=False)
+                recorder.learning.after_step()
         recorder.note(Note("cuda-graph-detail", "not recorded: inner modules of a CUDA graph"))
 
     def _add(self, kind: str, references: list[Any]) -> None:

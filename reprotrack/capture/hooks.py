@@ -21,8 +21,9 @@ from reprotrack.capture.threads import admit
 from reprotrack.schema.run import Note
 
 if TYPE_CHECKING:
+    from reprotrack.capture.calls import Call
     from reprotrack.capture.observer import Observer
-    from reprotrack.capture.recorder import Call, Recorder
+    from reprotrack.capture.recorder import Recorder
 
 
 class _Hooks:
@@ -53,18 +54,14 @@ class _Hooks:
             if self.graphs.capturing is not None:
                 self.quiet = True
                 return self.graphs.called(module, args)
-            if recorder is not None and recorder.running and recorder.thread == get_ident():
-                if recorder.stopped or (key_of(module) not in recorder.known and self._is_tracing()):
-                    return None
-                return recorder.enter_inner(module, args, kwargs)
-            if self._graph_task() != -1 or self._jit_trace():
+            if (recorder is None or key_of(module) not in recorder.calls.known) and self._is_tracing():
                 return None
-            if (recorder is None or key_of(module) not in recorder.known) and self._is_tracing():
-                return None
-            if (recorder := self._recorder(module)) is None:
+            if recorder is not None and recorder.calls.running and recorder.thread == get_ident():
+                return None if recorder.stopped else recorder.calls.enter_inner(module, args, kwargs)
+            if self._graph_task() != -1 or self._jit_trace() or (recorder := self._recorder(module)) is None:
                 return None
             call = recorder.enter_outer(module, args, kwargs)
-            self.quiet = not recorder.detailed
+            self.quiet = not recorder.calls.detailed
             return call
         except BaseException as error:
             stop_recording(recorder, error)
@@ -78,7 +75,7 @@ class _Hooks:
             if self.graphs.capturing is not None:
                 self.graphs.returned(output)
             elif recorder is not None and not recorder.stopped:
-                recorder.leave(call, output)
+                recorder.calls.leave(call, output)
         except BaseException as error:
             stop_recording(recorder, error)
 
@@ -88,7 +85,7 @@ class _Hooks:
             self.quiet = False
         if recorder is not None and not recorder.stopped:
             if call is not None:
-                recorder.abort(call)
+                recorder.calls.abort(call)
             name_mixed_devices(recorder, module, inputs, error)
 
     def before_backward(self, tensors: Any) -> Recorder | None:
@@ -102,8 +99,8 @@ class _Hooks:
             elif (recorder := self._recorder(trains=True)) is not None:
                 if self._step_frame is not None and not self._in_step():
                     self._step_frame = None
-                    recorder.abort_step()
-                recorder.before_backward(losses)
+                    recorder.learning.abort_step()
+                recorder.learning.before_backward(losses)
             return recorder
         except BaseException as error:
             stop_recording(recorder, error)
@@ -112,7 +109,7 @@ class _Hooks:
     def after_backward(self, recorder: Recorder) -> None:
         try:
             if not recorder.stopped:
-                recorder.after_backward()
+                recorder.learning.after_backward()
         except BaseException as error:
             stop_recording(recorder, error)
 
@@ -138,7 +135,7 @@ class _Hooks:
             elif (recorder := self._recorder(trains=True)) is not None:
                 self._step_frame = sys._getframe(1)
                 closure = args[1] if len(args) > 1 else kwargs.get("closure")
-                recorder.before_step(optimizer, closure=callable(closure))
+                recorder.learning.before_step(optimizer, closure=callable(closure))
         except BaseException as error:
             stop_recording(recorder, error)
 
@@ -149,7 +146,7 @@ class _Hooks:
         recorder = self._observer.recorder
         try:
             if recorder is not None and not recorder.stopped:
-                recorder.after_step()
+                recorder.learning.after_step()
         except BaseException as error:
             stop_recording(recorder, error)
 

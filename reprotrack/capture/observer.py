@@ -31,6 +31,8 @@ XXHASH = "REPROTRACK_XXHASH"  # where the launcher's copy is, for an interpreter
 LINEAGE = "REPROTRACK_LINEAGE"  # the observed processes above this one, each as "pid/its RANK/its LOCAL_RANK"
 SESSION = "REPROTRACK_SESSION"  # set by a Hydra job or `record()` block, for the ranks that it starts
 
+_RECORDING_CODE = {f"reprotrack.capture.{name}" for name in ("calls", "learning", "observer", "recorder", "tape")}
+
 current: Observer | None = None
 
 
@@ -86,18 +88,18 @@ class Observer:
 
     @property
     def step(self) -> int:
-        return self.recorder.block.step if self.recorder else 0
+        return self.recorder.tape.block.step if self.recorder else 0
 
     @property
     def busy(self) -> bool:
         """Whether the recorder's own code is what runs now."""
         frame: Any = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__") not in ("reprotrack.capture.recorder", __name__):
+        while frame and frame.f_globals.get("__name__") not in _RECORDING_CODE:
             frame = frame.f_back
         return frame is not None
 
     def module_path(self) -> str | None:
-        return self.recorder.running.name if self.recorder and self.recorder.running else None
+        return self.recorder.running if self.recorder else None
 
     def watch(self, *, from_start: bool) -> None:
         from reprotrack.facts.witness import Witness

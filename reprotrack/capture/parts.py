@@ -83,6 +83,7 @@ class Parts:
         self._references: dict[int, weakref.ref[Any]] = {}
         self._stateless: dict[str, Part] = {}
         self._names: Counter[str] = Counter()
+        self._models: weakref.WeakKeyDictionary[Model, None] = weakref.WeakKeyDictionary()  # in order of appearance
 
     def discover(self, module: Any, running: Part | None) -> Part:
         """Names a module that is being called for the first time, inside `running` or outermost."""
@@ -130,6 +131,14 @@ class Parts:
                         seen.add(id(tensor))
                         holders.append((model.path(f"{path}.{key}"), table, key))
 
+    def owners_of(self, parameters: list[Any]) -> list[Model]:
+        wanted = set(map(key_of, parameters))
+        return [
+            model
+            for model in list(self._models)
+            if any(key in table and key_of(table[key]) in wanted for _, table, key in model.parameters)
+        ]
+
     def _passes_on(self, module: Any) -> bool:
         return type(module) is self._nn.Sequential and len(module) > 0 and not module._forward_hooks
 
@@ -138,7 +147,9 @@ class Parts:
         if MAIN_MODEL not in self._names and any(module._parameters for module in top.modules()):
             kind = MAIN_MODEL
         self._names[kind] += 1
-        return Model(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}", top)
+        model = Model(kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}", top)
+        self._models[model] = None
+        return model
 
     def _name_stateless(self, top: Any, running: Part | None) -> None:
         """By class alone, since a loss or an activation is often built anew for each call."""

@@ -68,7 +68,7 @@ class Recording:
         witness.begin()
         plan = observer.plan
         self.recorder = Recorder(plan.level, plan.keep_bytes, witness, self._step_ended)
-        self._flusher = Flusher(self.recorder, self._writer, started)
+        self._flusher = Flusher(self.recorder.tape, self._writer, started)
         self._flushing, self._collecting = _Background(self._flush), _Background(self._collect)
         if (process := sys.modules.get("multiprocessing.process")) and process.parent_process():
             # multiprocessing ends a forked child without running atexit.
@@ -89,7 +89,7 @@ class Recording:
         self._flushing.stop()
         # After a device-side assert this fails, and the digests that the GPU never wrote stay out of the trace.
         with contextlib.suppress(Exception):
-            recorder.digester.synchronize()
+            recorder.tape.digester.synchronize()
         whole = False
         with self._writing():
             whole = self._live() and self._flusher.flush(everything=True)
@@ -119,7 +119,7 @@ class Recording:
         except Exception as error:
             if not self._broken:
                 not_recording(
-                    f"cannot write to {self._folder} from step {self.recorder.block.step} on: {describe(error)}"
+                    f"cannot write to {self._folder} from step {self.recorder.tape.block.step} on: {describe(error)}"
                 )
             self._broken = self.recorder.stopped = True
 

@@ -12,7 +12,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from reprotrack.capture.parts import Holder, Model, Parts
-from reprotrack.numerics.digester import Entry
+from reprotrack.numerics.digester import Entries
 from reprotrack.numerics.recipe import Recipe, Tap
 from reprotrack.schema.sites import PLAIN_VALUE, Form, Site
 
@@ -20,10 +20,6 @@ Pairs = list[tuple[Tap, Any]]
 
 _DOUBLE, _BITS = struct.Struct("<d"), struct.Struct("<Q")
 _SCALARS = (bool, int, float, str, type(None))
-
-
-def with_borrowed(models: Iterable[Model]) -> list[Model]:
-    return list(dict.fromkeys(other for model in models for other in (model, *model.borrowed)))
 
 
 def held(parts: Parts, phase: str, holders: Iterable[Holder]) -> Pairs:
@@ -62,22 +58,25 @@ class _Group:
         self._lr = Recipe(Site("hyperparameter", name, "lr"), Form(PLAIN_VALUE, ()), 8, 0)
         self._options = Recipe(Site("hyperparameter", name, "options"), Form("state", ()), 8, 0)
         self._values: list[Any] = []
-        self._entries: list[Entry] = []
+        self._entries: Entries = []
 
-    def entries(self, group: dict[str, Any]) -> list[Entry]:
+    def entries(self, group: dict[str, Any]) -> Entries:
         if len(group) != len(self._values) or not all(map(is_, group.values(), self._values)):
             self._values = list(group.values())
             text = repr(sorted(_plain_options(group).items()))
-            self._entries = [(self._options, xxh3_64_intdigest(text.encode()), None)]
+            self._entries = [self._options, xxh3_64_intdigest(text.encode()), None]
             if isinstance(group.get("lr"), int | float):  # reading a tensor's value could wait for the GPU
-                self._entries.insert(0, (self._lr, _BITS.unpack(_DOUBLE.pack(group["lr"]))[0], None))
+                self._entries[:0] = self._lr, _BITS.unpack(_DOUBLE.pack(group["lr"]))[0], None
         return self._entries
 
 
 class Update:
-    """What to record around one optimizer's step, given the models that ran before it."""
+    """What to record around one optimizer's step, given the models that ran since the last."""
 
-    def __init__(self, parts: Parts, optimizer: Any, name: str, models: list[Model], *, buffers: bool) -> None:
+    def __init__(self, parts: Parts, optimizer: Any, name: str, ran: Iterable[Model], *, buffers: bool) -> None:
+        own = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        # A second optimizer often steps right after the first, with no call of its model in between.
+        models = list(dict.fromkeys([*ran, *parts.owners_of(own)]))
         self._held: list[tuple[Tap, dict[str, Any], str]] = []
         names: dict[int, tuple[str, bool]] = {}
         for model in models:
@@ -85,7 +84,6 @@ class Update:
             for path, table, key in model.parameters:
                 names[id(table[key])] = path, model.replicated
                 self._held.append((parts.tap(Site("parameter", path, replicated=model.replicated)), table, key))
-        own = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         # Parameters of no module that ran: bare tensors, or those of a model inside a compiled function.
         self.loose = [(f"{name}.param{n}", tensor) for n, tensor in enumerate(own) if id(tensor) not in names]
         self._loose = [(parts.tap(Site("parameter", path)), tensor) for path, tensor in self.loose]
@@ -127,7 +125,7 @@ class Stepper:
         self.initialised: set[str] = set()
         self._groups: list[_Group] = []
 
-    def hyperparameters(self, optimizer: Any, out: list[Entry]) -> None:
+    def hyperparameters(self, optimizer: Any, out: Entries) -> None:
         for number, group in enumerate(optimizer.param_groups):
             if number == len(self._groups):
                 self._groups.append(_Group(f"{self.name}.group{number}" if number else self.name))

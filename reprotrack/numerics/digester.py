@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from reprotrack.numerics.cuda.cubins import NoKernels
+from reprotrack.numerics.cuda.digests import Launcher, collect
 from reprotrack.numerics.digest import leaf_hashes
 from reprotrack.numerics.layouts import Unreadable, plain_parts
 from reprotrack.numerics.recipe import Recipe, Tap
@@ -18,10 +20,10 @@ from reprotrack.schema.sites import Form
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from reprotrack.numerics.cuda.digests import Launcher
-
-# (recipe, digest, kept bytes). Until `settle` has seen it, a GPU tensor's entry holds a ticket in place of the digest.
-Entry = tuple[Recipe, Any, bytes | None]
+# Three items for each tensor: its recipe, its digest, and its kept bytes or None. Until `settle` has seen it, a GPU
+# tensor has a negative ticket in place of its digest. The list is flat because a tuple for each tensor would outlive
+# young collections by the thousand, and so set off full ones, which take a tenth of a second once torch is loaded.
+Entries = list[Any]
 
 # One view of the whole address space: slicing it is several times quicker than any other way to a tensor's bytes, and
 # involves neither numpy nor torch's dispatcher.
@@ -51,7 +53,7 @@ class Digester:
         self._torch = torch
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
 
-    def digest(self, pairs: Iterable[tuple[Tap, Any]], keep: bool, out: list[Entry]) -> None:
+    def digest(self, pairs: Iterable[tuple[Tap, Any]], keep: bool, out: Entries) -> None:
         """Appends an entry for each tensor, passing over None. GPU tensors share launches, and nothing waits."""
         plain_types, launcher, launcher_index = self._plain_types, None, -1
         for tap, tensor in pairs:
@@ -79,9 +81,9 @@ class Digester:
                     address -= _BASE
                     data = _MEMORY[address : address + recipe.size].tobytes()
                     digest = xxh3_64_intdigest(xxh3_64_digest(data + recipe.padding), recipe.seed)
-                    out.append((recipe, digest, data if kept else None))
+                    out += recipe, digest, data if kept else None
                 else:
-                    out.append(host_entry(recipe, memory(address, recipe.size), kept))
+                    out += host_entry(recipe, memory(address, recipe.size), kept)
                 continue
             if (index := tensor.get_device()) != launcher_index:
                 if launcher:
@@ -92,28 +94,26 @@ class Digester:
                 continue
             if kept:
                 self.room -= recipe.keep_size
-            out.append((recipe, launcher.add(recipe, address, kept), None))
+            out += recipe, launcher.add(recipe, address, kept), None
         if launcher:
             launcher.launch()
 
-    def digest_buffer(self, tap: Tap, form: Form, data: memoryview, keep: bool, out: list[Entry]) -> None:
+    def digest_buffer(self, tap: Tap, form: Form, data: memoryview, keep: bool, out: Entries) -> None:
         recipe = tap.recipe(form, len(data) // max(1, form.numel), self.whole_limit)
         self.seen.add(("cpu", form.dtype))
-        out.append(host_entry(recipe, data, self._take_room(recipe, keep)))
+        out += host_entry(recipe, data, self._take_room(recipe, keep))
 
-    def settle(self, entries: list[Entry]) -> int:
-        """Swaps tickets for digests as far as the GPU has got, and returns how many leading entries are final."""
-        if not any(self._launchers.values()):
-            return len(entries)
-        from reprotrack.numerics.cuda.digests import collect
-
-        for position, (recipe, ticket, _) in enumerate(entries):
-            if type(ticket) is tuple:
-                result = collect(recipe, ticket)
+    def settle(self, entries: Entries) -> bool:
+        """Swaps tickets for digests as far as the GPU has got, and says whether that was all."""
+        if not self.gpus:
+            return True
+        for at in range(0, len(entries), 3):
+            if entries[at + 1] < 0:
+                result = collect(entries[at], entries[at + 1])
                 if result is None:
-                    return position
-                entries[position] = recipe, *result
-        return len(entries)
+                    return False
+                entries[at + 1], entries[at + 2] = result
+        return True
 
     def synchronize(self) -> None:
         for launcher in filter(None, self._launchers.values()):
@@ -125,17 +125,17 @@ class Digester:
         self.room -= recipe.keep_size
         return True
 
-    def _digest_any(self, tap: Tap, tensor: Tensor, keep: bool, out: list[Entry]) -> None:
+    def _digest_any(self, tap: Tap, tensor: Tensor, keep: bool, out: Entries) -> None:
         torch = self._torch
         # The user's function and dispatch modes must not see, count or rewrite our operations.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
             try:
                 for path, part in plain_parts(torch, tensor):
-                    out.append(self._plain_entry(tap.part(path) if path else tap, part, keep))
+                    out += self._plain_entry(tap.part(path) if path else tap, part, keep)
             except Unreadable as kind:
                 self._tell(Note("unreadable-tensor", f"not recorded: {kind}"))
 
-    def _plain_entry(self, tap: Tap, tensor: Tensor, keep: bool) -> Entry:
+    def _plain_entry(self, tap: Tap, tensor: Tensor, keep: bool) -> tuple[Recipe, int, bytes | None]:
         form = Form(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         recipe = tap.recipe(form, tensor.element_size(), self.whole_limit)
         self.seen.add((tensor.device.type, form.dtype))
@@ -158,9 +158,6 @@ class Digester:
 
     def _launcher(self, index: int) -> Launcher | None:
         if index not in self._launchers:
-            from reprotrack.numerics.cuda.cubins import NoKernels
-            from reprotrack.numerics.cuda.digests import Launcher
-
             self.gpus.append(index)
             try:
                 self._launchers[index] = Launcher(self._torch, index)
@@ -170,5 +167,5 @@ class Digester:
         return self._launchers[index]
 
 
-def host_entry(recipe: Recipe, data: memoryview, keep: bool) -> Entry:
+def host_entry(recipe: Recipe, data: memoryview, keep: bool) -> tuple[Recipe, int, bytes | None]:
     return recipe, xxh3_64_intdigest(leaf_hashes(data), recipe.seed), recipe.keep(data) if keep else None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from xxhash import xxh3_64_intdigest
 
 from reprotrack.numerics.difference import Difference
-from reprotrack.numerics.digester import Digester, Entry, memory
+from reprotrack.numerics.digester import Digester, Entries, memory
 from reprotrack.numerics.recipe import Tap
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Site
@@ -26,11 +26,11 @@ _local = threading.local()
 class Digests:
     """Digests that a GPU may still be working on."""
 
-    def __init__(self, digester: Digester, entries: list[Entry], count: int) -> None:
+    def __init__(self, digester: Digester, entries: Entries, count: int) -> None:
         self._digester, self._entries, self._count = digester, entries, count
 
     def ready(self) -> bool:
-        return self._digester.settle(self._entries) == len(self._entries)
+        return self._digester.settle(self._entries)
 
     def result(self) -> list[int]:
         """One number a tensor. A tensor of several parts, such as a sparse one, gets a hash of their digests."""
@@ -39,7 +39,7 @@ class Digests:
             if not self.ready():
                 raise RuntimeError("the GPU finished without writing a digest")
         parts: list[list[int]] = [[] for _ in range(self._count)]
-        for recipe, digest, _ in self._entries:
+        for recipe, digest in zip(self._entries[::3], self._entries[1::3], strict=True):
             parts[int(recipe.site.name)].append(digest)
         return [
             some[0] if len(some) == 1 else xxh3_64_intdigest(struct.pack(f"<{len(some)}Q", *some)) for some in parts
@@ -58,7 +58,7 @@ class DigestQueue:
     def submit(self, tensors: Sequence[Tensor]) -> Digests:
         """Queues the work on the current stream without waiting. The tensors may be freed or overwritten at once."""
         self._taps += [Tap(Site("watch", str(number))) for number in range(len(self._taps), len(tensors))]
-        entries: list[Entry] = []
+        entries: Entries = []
         self._digester.digest(zip(self._taps, tensors, strict=False), False, entries)
         return Digests(self._digester, entries, len(tensors))
 

@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import gc
 import pickle
 import random
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -175,7 +177,7 @@ def test_watch_refuses_what_it_cannot_digest_and_is_idle_without_a_run():
 
 
 def test_a_failing_recorder_spares_the_script_and_is_never_identical(monkeypatch, capfd):
-    monkeypatch.setattr("reprotrack.capture.recorder.Recorder.after_step", lambda self: 1 / 0)
+    monkeypatch.setattr("reprotrack.capture.learning.Learning.after_step", lambda self: 1 / 0)
     finished = []
     recorded(lambda: finished.append(train(Data(), network(Data()))))
     assert finished
@@ -195,6 +197,30 @@ def test_a_step_that_raises_does_not_stop_the_count():
 
     run = recorded(work)
     assert (run.incomplete, len(run.steps)) == (None, 5)
+
+
+def test_an_optimizer_that_steps_right_after_another_keeps_its_parameters_names():
+    def work():
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in model]
+        model(torch.ones(1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    run = recorded(work)
+    assert (labels(run, 1, "gradient"), labels(run, 1, "init")) == (["1.weight"], [])
+
+
+def test_neither_activations_nor_a_finished_model_are_kept_alive():
+    with reprotrack.record(out="run", mlflow=False):
+        model = network(Data())
+        output = weakref.ref(model(Data()(0)))
+        assert output() is None
+        train(Data(), model)
+        weight = weakref.ref(model[0].weight)
+        del model
+        gc.collect()
+        assert weight() is None
 
 
 def in_thread(work):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 from typing import TYPE_CHECKING, Any
 
@@ -29,17 +30,22 @@ class Page:
         self.address, self.size = address, size
         self.memory: Any = (ctypes.c_char * size).from_address(address)
         self.used = self.issued = self.read = 0
+        self.number = next(_page_numbers)
+        _pages[self.number] = self
 
 
-Ticket = tuple[Page, int, bool]  # where a job's results will appear, and whether elements are kept
+# Where a job's results will appear, and whether elements are kept: ~(page number << 48 | offset | keep).
+Ticket = int
 
 # Pinned memory is slow to get, and freeing it waits for the GPU, so pages outlive their users.
+_pages: dict[int, Page] = {}
+_page_numbers = itertools.count()
 _spare_pages: list[Page] = []
 
 
 def collect(recipe: Recipe, ticket: Ticket) -> tuple[int, bytes | None] | None:
     """A job's digest and kept bytes, once; None while the GPU is not there yet. Makes no CUDA call."""
-    page, offset, keep = ticket
+    page, offset, keep = _pages[~ticket >> 48], ~ticket & (1 << 48) - 2, ~ticket & 1
     leaves = page.memory[offset : offset + 8 * recipe.leaves]
     if _UNWRITTEN in leaves:
         return None
@@ -121,7 +127,7 @@ class Launcher:
         job = _JOB.pack(
             address, recipe.size, page.address + offset, first_leaf, recipe.itemsize, count, recipe.keep_stride
         )
-        return (page, offset, keep), job
+        return ~(page.number << 48 | offset | keep), job
 
     def _fresh_page(self, size: int) -> Page:
         for page in list(_spare_pages):
