@@ -98,9 +98,6 @@ class Observer:
             frame = frame.f_back
         return frame is not None
 
-    def module_path(self) -> str | None:
-        return self.recorder.running if self.recorder else None
-
     def watch(self, *, from_start: bool) -> None:
         from reprotrack.facts.witness import Witness
 
