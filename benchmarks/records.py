@@ -59,7 +59,8 @@ def _long_run(folder: str) -> None:
 
 def _write(parent: str, name: str, steps: int, last: int) -> Path:
     folder, info = begin_run(Plan(out=name), "run", (), parent)
-    slots = tuple(Slot(Site("parameter", f"layer{n}.weight"), Form("float32", (64, 64))) for n in range(SITES))
+    weights = (Slot(Site("parameter", f"layer{n}.weight"), Form("float32", (64, 64))) for n in range(1, SITES))
+    slots = (Slot(Site("loss", "loss"), Form("float32", ())), *weights)
     digests = [random.Random(site).getrandbits(64) for site in range(SITES)]
     writer = TraceWriter(folder, "0", info.id)
     for step in range(steps):

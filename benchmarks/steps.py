@@ -109,7 +109,7 @@ def _measure(name: str, device: str, training: Training, rounds: int) -> None:
         with _recording(level, steps):
             return _time(training.step, steps, WARM_UP, device)
 
-    peers = {
+    peers: dict[str, Callable[[], None]] = {
         "torch.hash_tensor": _hashing_with(training, torch.hash_tensor),
         "copy to host and SHA-256": _hashing_with(training, lambda t: hashlib.sha256(tensor_bytes(t)).digest()),
         "DebugMode with hashes": partial(_debug_mode, training),

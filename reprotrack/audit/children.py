@@ -6,17 +6,20 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from reprotrack.audit import tags
 from reprotrack.audit.baselines import current_user
 from reprotrack.audit.order import Order
-from reprotrack.audit.result import Audit, JobResult, audit_json
+from reprotrack.audit.result import JobResult
 from reprotrack.report.markdown import audit_markdown, escaped
 from reprotrack.schema.run import read_run, write_run
 from reprotrack.store import keys
 from reprotrack.store.client import Store
 from reprotrack.store.links import links_for
 from reprotrack.store.tracking import connect
+
+JSON_FILE, JUNIT_FILE, MARKDOWN_FILE = "audit.json", "junit.xml", "summary.md"
 
 
 def open_parent(suite: str, stamp: str, started: float) -> tuple[str, str]:
@@ -27,19 +30,17 @@ def open_parent(suite: str, stamp: str, started: float) -> tuple[str, str]:
     return run.run_id, links_for().run(run.experiment_id, run.run_id)
 
 
-def close_parent(audit: Audit, files: list[Path]) -> None:
-    assert audit.run_id
-    body = audit_json(replace(audit, link=None))
-    for job in body["jobs"]:  # links within the UI work under any address
-        job["link"] = job["link"] and job["link"][job["link"].index("#/") :]
-    with connect() as store:
-        # The status first: whatever fails later, the run does not stay "running".
-        status = "KILLED" if audit.interrupted else "FINISHED" if audit.verdict == "passed" else "FAILED"
-        store.end_run(audit.run_id, status)
-        summary = audit_markdown(body, keys.TAG_LENGTH, table=False)
-        store.log(audit.run_id, tags={tags.STATUS: audit.verdict, keys.DESCRIPTION: summary})
-        for path in files:
-            store.log_file(audit.run_id, path)
+def close_parent(store: Store, run_id: str, body: Mapping[str, Any], folder: Path) -> None:
+    """`body` is the audit's JSON, and `folder` holds its summaries."""
+    # Links within the UI work under any address.
+    jobs = [{**job, "link": job["link"] and job["link"][job["link"].index("#/") :]} for job in body["jobs"]]
+    # The status first: whatever fails later, the run does not stay "running".
+    store.end_run(run_id, "KILLED" if body["interrupted"] else "FINISHED" if body["verdict"] == "passed" else "FAILED")
+    summary = audit_markdown({**body, "link": None, "jobs": jobs}, keys.TAG_LENGTH, table=False)
+    store.log(run_id, tags={tags.STATUS: body["verdict"], keys.DESCRIPTION: summary})
+    for name in (JSON_FILE, JUNIT_FILE, MARKDOWN_FILE):
+        if (folder / name).is_file():
+            store.log_file(run_id, folder / name)
 
 
 def job_tags(order: Order, job: str, platform: str | None) -> dict[str, str]:

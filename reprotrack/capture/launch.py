@@ -131,8 +131,8 @@ class Launch:
             raise
         if own_group:
             _end_group(child)
-        status, problem = _status(code, signals)
-        return self._end(status, code, problem)
+        status, cause = _status(code, signals)
+        return self._end(status, code, cause)
 
     def _observed_env(self) -> dict[str, str]:
         plan = self._plan

@@ -180,7 +180,7 @@ class Observer:
         self._imports.close()
         current = None
 
-    def _forked(self) -> None:
+    def forked(self) -> None:
         """The child inherits the hooks, but neither the trace nor its threads. It may yet turn out to be a rank."""
         if self._recording:
             self._recording.disown()
@@ -224,6 +224,11 @@ def observe_launched_process() -> None:
         observer.watch(from_start=True)
 
 
+def _after_fork() -> None:
+    if current:
+        current.forked()
+
+
 _plan_at_start = os.environ.get(PLAN, "{}")  # a script may clear its environment
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: current and current._forked())
+    os.register_at_fork(after_in_child=_after_fork)

@@ -98,7 +98,7 @@ class Conclusion:
             self._answer("confirmed", summary),
             causes=causes,
             cleared=cleared,
-            noise=noise and noise.noise(self._panel.base),
+            noise=noise.noise(self._panel.base) if noise else None,
             fix=tuple(fix),
             notes=tuple(notes),
         )
@@ -224,7 +224,7 @@ class Conclusion:
         fix += how_to_test(
             inquiry.baseline, inquiry.candidate, [self._differences[name] for name in inquiry.untestable]
         )
-        noise = self._found.noise and self._found.noise.noise(self._panel.base)
+        noise = self._found.noise.noise(self._panel.base) if self._found.noise else None
         answer = self._answer("unexplained", summary)
         return replace(answer, cleared=cleared, remaining=remaining, noise=noise, fix=tuple(fix))
 

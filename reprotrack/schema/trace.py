@@ -35,6 +35,7 @@ from reprotrack.schema.trace_format import (
 _ROW = np.dtype(
     [("step", "<u4"), ("layout", "<u4"), ("time", "<u4"), ("flags", "u1"), ("loss", "<f8"), ("hash", "<u8")]
 )
+_WINDOW = 1 << 19  # bytes read at a time; small enough to be hashed straight from the cache
 STEP = np.dtype([("hash", "<u8"), ("flags", "u1"), ("loss", "<f8"), ("seconds", "<f8"), ("sites", "<i8")])
 
 
@@ -166,36 +167,44 @@ class Trace:
                 return
             self._read_to = HEADER.size
         rows = [self._row_bytes]
-        buffer = memoryview(bytearray())
-        file.seek(self._read_to)
+        window = memoryview(bytearray(min(_WINDOW, size)))
         while self._read_to < size:
-            if self.ended:
+            file.seek(self._read_to)
+            filled = file.readinto(window[: size - self._read_to])  # type: ignore[attr-defined]
+            before = self._read_to
+            needed = self._take_chunks(window[:filled], rows)
+            if self._read_to == before:
+                if needed <= len(window) or before + needed > size:
+                    break  # the torn tail of a live or killed writer
+                window = memoryview(bytearray(needed))
+        self._row_bytes = b"".join(rows)
+
+    def _take_chunks(self, data: memoryview, rows: list[bytes]) -> int:
+        """Verifies and takes in the whole chunks that `data` starts with. Returns the bytes that the next one needs."""
+        start, origin, available, definitions = 0, self._read_to, len(data), self._definitions
+        while start < available:
+            if definitions.ended:
                 raise ValueError("it goes on after its end")
-            head = file.read(CHUNK.size)
-            if len(head) < CHUNK.size:
+            if start + CHUNK.size > available:
                 break
-            definitions, row_count, digests = CHUNK.unpack(head)
-            rows_at = CHUNK.size + definitions
+            table_bytes, row_count, digests = CHUNK.unpack_from(data, start)
+            rows_at = start + CHUNK.size + table_bytes
             digests_at = rows_at + row_count * ROW.size
             end = digests_at + 8 * digests
-            if end > limits.CHUNK_BYTES:
-                raise ValueError(f"a chunk claims {end:,} bytes and the limit is {limits.CHUNK_BYTES:,}")
-            if self._read_to + end + CHECKSUM.size > size:
-                break  # the torn tail of a live or killed writer
-            if len(buffer) < end + CHECKSUM.size:
-                buffer = memoryview(bytearray(end + CHECKSUM.size))
-            buffer[: CHUNK.size] = head
-            file.readinto(buffer[CHUNK.size : end + CHECKSUM.size])  # type: ignore[attr-defined]
-            checksum = xxh3_64_intdigest(buffer[:end], self._checksum)
-            if checksum != CHECKSUM.unpack_from(buffer, end)[0]:
-                raise ValueError(f"the checksum of the chunk at byte {self._read_to:,} does not match")
-            if definitions:
-                self._definitions.add(buffer[CHUNK.size : rows_at])
-            rows.append(bytes(buffer[rows_at:digests_at]))
-            self._chunks.extend((row_count, digests, self._read_to + digests_at))
-            self._checksum = checksum
-            self._read_to += end + CHECKSUM.size
-        self._row_bytes = b"".join(rows)
+            if end - start > limits.CHUNK_BYTES:
+                raise ValueError(f"a chunk claims {end - start:,} bytes and the limit is {limits.CHUNK_BYTES:,}")
+            if end + CHECKSUM.size > available:
+                return end + CHECKSUM.size - start
+            checksum = xxh3_64_intdigest(data[start:end], self._checksum)
+            if checksum != CHECKSUM.unpack_from(data, end)[0]:
+                raise ValueError(f"the checksum of the chunk at byte {origin + start:,} does not match")
+            if table_bytes:
+                definitions.add(data[rows_at - table_bytes : rows_at])
+            rows.append(data[rows_at:digests_at].tobytes())
+            self._chunks.extend((row_count, digests, origin + digests_at))
+            start = end + CHECKSUM.size
+            self._checksum, self._read_to = checksum, origin + start
+        return CHUNK.size
 
     def _index(self) -> None:
         rows = np.frombuffer(self._row_bytes, _ROW)
@@ -222,8 +231,8 @@ class Trace:
         steps["flags"] = np.bitwise_or.reduceat(rows["flags"], first)
         steps["seconds"] = rows["time"][last] / 100
         steps["sites"] = np.diff(self._positions[self._first_rows])
-        with_loss = rows[rows["flags"] & HAS_LOSS != 0]
-        numbers, earliest = np.unique(with_loss["step"], return_index=True)
+        with_loss = np.flatnonzero(rows["flags"] & HAS_LOSS)
+        earliest = with_loss[np.diff(rows["step"][with_loss], prepend=-1) != 0]
         steps["loss"] = np.nan
-        steps["loss"][numbers] = with_loss["loss"][earliest]
+        steps["loss"][rows["step"][earliest]] = rows["loss"][earliest]
         self.steps = steps

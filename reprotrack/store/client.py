@@ -140,12 +140,12 @@ class Store:
         """Takes any key and value. Tags go last, so one that is there vouches for the rest."""
         from mlflow.entities import Metric, Param, RunTag
 
-        metrics = [Metric(keys.safe_key(key), *rest) for key, *rest in points]
+        metrics = [Metric(keys.safe_key(key), value, moment, step) for key, value, moment, step in points]
         pairs = [Param(keys.safe_key(k), keys.safe_value(v, keys.PARAM_LENGTH)) for k, v in (params or {}).items()]
         labels = [RunTag(keys.safe_key(k), keys.safe_value(v)) for k, v in (tags or {}).items()]
         for kind, items, size in (("metrics", metrics, _BATCH), ("params", pairs, 100), ("tags", labels, 100)):
             for at in range(0, len(items), size):
-                batch = items[at : at + size]
+                batch: list[Any] = items[at : at + size]
                 with self.request(metrics=len(batch)):
                     self.client.log_batch(run_id, **{kind: batch}, synchronous=True)
 
