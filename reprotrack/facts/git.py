@@ -7,12 +7,13 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from reprotrack.facts.contents import is_source_or_config
-from reprotrack.facts.redact import redact_file, redact_text
+from reprotrack.facts.redact import redact_file, redact_text, secret_lines
 from reprotrack.facts.secret_shapes import is_credential_file
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.files import keep_file
@@ -69,6 +70,19 @@ def git_facts(folders: list[str], run_folder: Path | None) -> list[Fact]:
     return facts
 
 
+def _without(patch: bytes, secrets: dict[str, str]) -> bytes:
+    for value in sorted(secrets, key=len, reverse=True):
+        patch = patch.replace(value.encode(errors="replace"), secrets[value].encode())
+    return patch
+
+
+def _redacted(section: bytes, path: str) -> bytes:
+    """The marks in a patch's first column hide what spans lines, so its old and new sides are searched too."""
+    lines = section.splitlines(keepends=True)
+    sides = [b"".join(line[1:] for line in lines if line[:1] in (b" ", mark)) for mark in (b"-", b"+")]
+    return redact_file(_without(section, secret_lines(sides[0], path) | secret_lines(sides[1], path)), path)
+
+
 def _changes(top: str, run_folder: Path | None) -> Fact:
     """The patch covers source and config files. Data and credentials are only named."""
     plain = ("diff-index", "--no-ext-diff", "--no-renames", "--ignore-submodules")
@@ -86,8 +100,11 @@ def _changes(top: str, run_folder: Path | None) -> Fact:
     for section in re.split(rb"(?m)^(?=diff --git )", patch):
         # The index line is a hash of the file with its secrets in it.
         section = re.sub(rb"(?m)^index .*\n", b"", section, count=1)
-        sections.append(redact_file(section, os.fsdecode(section.partition(b"\n")[0].rstrip(b'"'))))
+        sections.append(_redacted(section, os.fsdecode(section.partition(b"\n")[0].rstrip(b'"'))))
     patch = b"".join(sections)
+    for name in readable if patch else ():
+        with suppress(OSError), open(os.path.join(top, name), "rb") as file:
+            patch = _without(patch, secret_lines(file.read(PATCH_BYTES), name))
     if patch and run_folder is not None:
         detail["kept"] = keep_file(run_folder, patch, local=False)
     shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if names[10:] else "")

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from reprotrack.facts.secret_shapes import Span, is_secret, secret_spans
+from reprotrack.facts.secret_shapes import Span, is_secret, listed_spans, secret_spans
 
 SUPPLY_PREFIX = "REPROTRACK_SECRET_"
 PLACEHOLDER = re.compile(r"__secret_(env_)?([A-Za-z0-9]+(?:_[A-Za-z0-9]+){0,30})__")
@@ -19,6 +19,8 @@ PLACEHOLDER = re.compile(r"__secret_(env_)?([A-Za-z0-9]+(?:_[A-Za-z0-9]+){0,30})
 # A shorter value would be found in innocent text too. It is still hidden where its name stands beside it.
 _SHORTEST_SEARCHED = 6
 _CODE_SUFFIXES = (".py", ".pyi", ".pyx", ".ipynb", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh")
+
+_SEVERAL = re.compile(r"-.*(?:key|token|password|secret)s")  # an option that takes a list
 
 _learned: dict[str, str] = {}  # value: placeholder, for secrets that this process met under a telling name
 
@@ -101,6 +103,9 @@ def redact_value(name: str, value: str, *, known: Mapping[str, str] | None = Non
         placeholder = known.get(value) or _typed_placeholder(name)
         learn_secret(value, placeholder)
         return placeholder
+    for span in reversed([*listed_spans(name, value)]):
+        item = redact_value(span.name, value[span.start : span.end], known=known)
+        value = value[: span.start] + item + value[span.end :]
     return redact_text(value, known=known)
 
 
@@ -113,7 +118,10 @@ def redact_command(argv: Iterable[str]) -> tuple[str, ...]:
 def _redact_words(words: list[str]) -> tuple[str, ...]:
     known = known_secrets()
     redacted = []
+    option, number = "", 0
     for previous, word in zip(["", *words], words, strict=False):
+        option, number = (word, 0) if word.startswith("-") else (option, number + 1)
+        previous = f"{option}-{number}" if number and _SEVERAL.fullmatch(option) else previous
         name, equals, value = word.partition("=")
         if previous.startswith("-") and "=" not in previous and not word.startswith("-") and is_secret(previous, word):
             redacted.append(redact_value(previous, word, known=known))
@@ -130,9 +138,19 @@ def _supplier(placeholder: re.Match[str]) -> str:
     return placeholder[2] if placeholder[1] else SUPPLY_PREFIX + placeholder[2]
 
 
+def _with_whole_values(text: str, environ: Mapping[str, str]) -> str:
+    """Puts back each variable's value that holds a secret among other text, as a database's URL does."""
+    for value in environ.values() if PLACEHOLDER.search(text) else ():
+        hidden = redact_text(value, known={})
+        # "Bearer __secret_TOKEN__" within a text may stand for another token. A URL names its own host.
+        if hidden != value and not PLACEHOLDER.fullmatch(hidden) and (hidden == text or "://" in hidden):
+            text = text.replace(hidden, value)
+    return text
+
+
 def restore_text(text: str, environ: Mapping[str, str]) -> str:
     """Fills the placeholders that `environ` can. The others stay; `missing_secrets` names them."""
-    return PLACEHOLDER.sub(lambda match: environ.get(_supplier(match), match[0]), text)
+    return PLACEHOLDER.sub(lambda match: environ.get(_supplier(match), match[0]), _with_whole_values(text, environ))
 
 
 def restore_command(argv: Iterable[str], environ: Mapping[str, str]) -> list[str]:
@@ -141,7 +159,7 @@ def restore_command(argv: Iterable[str], environ: Mapping[str, str]) -> list[str
 
 def missing_secrets(texts: Sequence[str], environ: Mapping[str, str]) -> list[str]:
     """The variables that the user must export to fill the placeholders in `texts`."""
-    names = {_supplier(match) for text in texts for match in PLACEHOLDER.finditer(text)}
+    names = {_supplier(match) for text in texts for match in PLACEHOLDER.finditer(_with_whole_values(text, environ))}
     return sorted(name for name in names if name not in environ)
 
 
@@ -160,6 +178,17 @@ def redact_file(content: bytes, path: str, *, by_name: bool = True) -> bytes:
     """Without `by_name`, a value beside a telling name is a secret only if it is quoted, as in code."""
     codec = _codec(content)
     return redact_text(content.decode(*codec), code=is_code(path) or not by_name).encode(*codec)
+
+
+def secret_lines(content: bytes, path: str) -> dict[str, str]:
+    """Value: placeholder, for each line of each secret in a file. An excerpt may lack the name that tells one."""
+    text = content.decode(*_codec(content))
+    return {
+        line.strip(): span.name
+        for span in _spans(text, is_code(path), {})
+        for line in text[span.start : span.end].splitlines()
+        if len(line.strip()) >= _SHORTEST_SEARCHED
+    }
 
 
 def learn_secrets_in(content: bytes, path: str) -> None:
@@ -188,7 +217,13 @@ def restore_file(kept: bytes, present: bytes | None, path: str, environ: Mapping
         head = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
         tail = text[match.end() : match.end() + 200].partition("\n")[0].rstrip("\r")
         twins = [line for line in lines_now if head.strip() and line.startswith(head) and line.endswith(tail)]
-        return twins[0][len(head) : len(twins[0]) - len(tail)] if len(twins) == 1 else match[0]
+        if len(twins) == 1:
+            return twins[0][len(head) : len(twins[0]) - len(tail)]
+        # A secret that was first met as the config key `db.password` stands in the file as `password`.
+        words = match[2].split("_")
+        names = [_typed_placeholder("_".join(words[n:])) for n in range(1, len(words)) if not match[1]]
+        found = next((values[name] for name in names if name in values), [])
+        return found[0] if len(found) == 1 else match[0]
 
     text = restore_text(PLACEHOLDER.sub(fill, text), environ)
     return text.encode(*codec), missing_secrets([text], environ)

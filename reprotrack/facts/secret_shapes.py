@@ -25,6 +25,7 @@ _BEFORE_KEY = re.compile(
     r"api|access|private|licen[cs]e|auth|signing|encryption|account|app|client|ssh|master|subscription|service|"
     r"session|storage|deploy|wandb|openai|anthropic|comet|neptune|kaggle|aws|azure|hf"
 )
+_BEFORE_SEVERAL = re.compile(r"api|access|auth|private|signing|bearer|refresh")
 _BEFORE_PASS = re.compile(r"db|database|smtp|mail|ftp|user|admin|root|redis|mysql|pg|proxy|ssh|tracking")
 _BEFORE_MODEL_TOKEN = re.compile(
     r"pad|padding|eos|bos|eot|eod|sos|unk|unknown|sep|cls|class|mask|start|end|stop|special|per|next|last|first|max|"
@@ -43,7 +44,14 @@ _TOKENS = re.compile(
     r"|eyJ[\w-]{8,2000}\.eyJ[\w-]{8,8000}\.[\w-]*)",
     re.ASCII,
 )
-_URL_USER = re.compile(r"://([^\s/:@'\"]{0,256})(?::([^\s/'\"]{1,512}|[^\s@'\"\d][^\s@'\"]{0,511}))?@")
+_URL_USER = re.compile(
+    r"://([^\s/:@'\"]{0,256})(?::([^\s/'\"]{1,512}|[^\s@'\"\d][^\s@'\"]{0,511}(?:@[^\s/'\"]{1,64})?))?@"
+)
+# A password that stands after a user's name: curl -u me:word, auth=("me", "word").
+_AFTER_USER = (
+    re.compile(r"""curl\b[^\n]{0,300}? (?:-u ?|--user[ =])["']?[^\s:"']{0,100}:([^\s"']{1,512})"""),
+    re.compile(r"""(?i)auth ?=? ?\(\s{0,40}(?:"[^"\n]{0,100}"|'[^'\n]{0,100}'|[\w.]{1,100}),\s{0,40}["']([^"'\n]+)"""),
+)
 _IN_CONTEXT = re.compile(
     r"(?:Bearer |Basic |hooks\.slack\.com/services/|discord\.com/api/webhooks/|[?&](?:sig|Signature|X-Amz-Signature|"
     r"X-Goog-Signature)=)([\w.~+/=%-]{12,})",
@@ -58,7 +66,22 @@ _ASSIGNS = re.compile(
 _DEFAULTS = re.compile(r"""["']?,(?:[^()]{0,200}?\bdefault ?= ?|[ \t]?(?!["']-))""")
 _TAKES_DEFAULT = re.compile(r"""(?:(?:get|getenv|setdefault|add_argument|option)\(\s*(?:["']-\w["'], ?)?["']|env:)$""")
 _QUOTED = re.compile(r"""[rbf]?(?:"((?:[^"\\\n]|\\.){0,4096})"|'((?:[^'\\\n]|\\.){0,4096})')""")
-_BLOCK = re.compile(r"[|>][+-]?\r?\n[ \t]+([^\r\n]{1,4096})")
+_TRIPLE_QUOTED = re.compile(r"""[rbf]?("{3}|'{3})\s{0,40}((?s:.){1,8192}?)\s{0,40}\1""")
+_BLOCK = re.compile(r"[|>][+-]?\r?\n([ \t]{1,200})([^\r\n]{1,4096}(?:(?:\r?\n){1,4}\1[^\r\n]{1,4096}){0,200})")
+_NEXT_LINE = re.compile(r"\r?\n[ \t]{1,200}")
+_ONE_WORD = re.compile(r"""[^\s:=#"'-][^\s:=]{0,4096}={0,2}(?=[ \t]{0,40}(?:\r?\n|\Z))""")
+# The name is itself a value, as in the `env` lists of containers and pipelines.
+_NAMED_BY = re.compile(r"""(?i)name["']?: ?["']?$""")
+_ITS_VALUE = re.compile(r"""(?i)["']?,?\s{0,200}["']?value["']?: ?""")
+_INNOCENT_ITEMS = 8  # after these a list is read no further, which keeps the search linear
+_LIST_START = re.compile(r"\s{0,200}[\[(]")
+_LIST_ITEM = re.compile(
+    r"""\s{0,200}(?:"([^"\n]{0,4096})"|'([^'\n]{0,4096})'|([^\s"',:\[\](){}]{1,4096}))\s{0,200}(?:,|(?=[\])]))"""
+)
+_DASHED_ITEM = re.compile(
+    r"""(?:[ \t]{0,40}(?:#[^\r\n]{0,400})?\r?\n){1,8}[ \t]{0,200}- {1,8}"""
+    r"""(?:"([^"\n]{0,4096})"|'([^'\n]{0,4096})'|(\S{1,4096})(?<!:)(?!\S))"""
+)
 _REST_OF_LINE = re.compile(r"(?:[^\s]|[ \t](?![ \t#])){1,4096}")
 _UNTIL_SPACE = re.compile(r"\S{1,4096}")
 _BARE = re.compile(r"""[^\s"'&,;)}<]{1,4096}""")
@@ -96,6 +119,8 @@ def is_secret(name: str, value: str, *, variable: bool = False) -> bool:
     last, before = words[-1], words[-2] if len(words) > 1 else ""
     if any(word.lower().endswith(_ALWAYS) for word in _WORD.findall(name.rpartition(".")[2])):
         return True
+    if last in ("keys", "tokens", "passwords"):  # most lists of keys and tokens are a dict's or a tokenizer's
+        return last == "passwords" or bool(_BEFORE_SEVERAL.fullmatch(before)) or looks_random(value)
     if last in ("pass", "pwd"):
         return bool(_BEFORE_PASS.fullmatch(before)) or (variable and before != "") or name.lower() == "pass"
     if last == "key":
@@ -122,10 +147,27 @@ def secret_spans(text: str, *, code: bool) -> Iterator[Span]:
     for match in _IN_CONTEXT.finditer(text):
         if re.search(r"[\d=]|[a-z][A-Z]", match[1]):  # "Basic understanding." is prose
             yield Span(*match.span(1), "TOKEN")
+    for match in (match for pattern in _AFTER_USER for match in pattern.finditer(text)):
+        if not is_plain(match[1]):
+            yield Span(*match.span(1), "PASSWORD")
     for match in _PRIVATE_KEY.finditer(text):
         if len(match[1]) >= 32:
             yield Span(*match.span(1), "PRIVATE_KEY")
     yield from _named_spans(text, code)
+
+
+def listed_spans(name: str, text: str, position: int = 0, *, code: bool = False) -> Iterator[Span]:
+    """The secrets in the list that starts at `position`, in brackets or with dashes. Each is named by its number."""
+    start = _LIST_START.match(text, position)
+    pattern, position, number = _LIST_ITEM if start else _DASHED_ITEM, start.end() if start else position, 0
+    innocent = 0
+    while innocent < _INNOCENT_ITEMS and (item := pattern.match(text, position)):
+        position, number, group = item.end(), number + 1, item.lastindex or 0
+        is_bare = group == 3
+        if not (code and is_bare) and is_secret(name, item[group]):
+            yield Span(*item.span(group), f"{name}_{number}")
+        else:
+            innocent += 1
 
 
 def _named_spans(text: str, code: bool) -> Iterator[Span]:
@@ -135,6 +177,10 @@ def _named_spans(text: str, code: bool) -> Iterator[Span]:
         before = text[max(0, keyword.start() - 120) : keyword.start()]
         head = len(before) - _NAME_BEFORE.match(before[::-1]).end()  # type: ignore[union-attr]
         name, before = before[head:] + keyword[0], before[:head]
+        if (link := _ASSIGNS.match(text, position)) and (items := [*listed_spans(name, text, link.end(), code=code)]):
+            position = items[-1].end
+            yield from items
+            continue
         value = _value_after(text, position, name, before, code)
         variable = name.isupper() and (not code or "env" in before[-20:])
         if value and is_secret(name, value[value.lastindex or 0], variable=variable):
@@ -143,9 +189,15 @@ def _named_spans(text: str, code: bool) -> Iterator[Span]:
 
 
 def _value_after(text: str, position: int, name: str, before: str, code: bool) -> re.Match[str] | None:
+    if _NAMED_BY.search(before[-10:]) and (link := _ITS_VALUE.match(text, position)):
+        return _QUOTED.match(text, link.end()) or (None if code else _BARE.match(text, link.end()))
     if link := _ASSIGNS.match(text, position):
-        if quoted := _QUOTED.match(text, link.end()):
+        if quoted := _TRIPLE_QUOTED.match(text, link.end()) or _QUOTED.match(text, link.end()):
             return quoted
+        if not code and (below := _NEXT_LINE.match(text, link.end())):
+            quoted = _QUOTED.match(text, below.end())
+            is_key = quoted and text.startswith(":", quoted.end())
+            return None if is_key else quoted or _ONE_WORD.match(text, below.end())
         line = before.rpartition("\n")[2]
         if code:
             # In a comment, or inside a string: "--token=abc", or a URL's query.

@@ -43,6 +43,17 @@ def nothing_learnt(monkeypatch):
         "Authorization: Bearer {}",
         "${{oc.env:API_TOKEN,{}}}",
         "<password>{}</password>",
+        "api_key: >-\r\n  first\r\n\r\n  {}\r\nlr: 1",
+        "password:\n  {}\n",
+        '{{"password":\n  "{}"}}',
+        'password = """\n{}"""',
+        "api_keys:\n  - first-one  # old\n  - {}\n",
+        "passwords: [first-one, {}]",
+        '{{"access_tokens": [\n  "first-one",\n  "{}"\n]}}',
+        "env:\n  - name: HF_TOKEN\n    value: {}\n",
+        '{{"name": "DB_PASSWORD", "value": "{}"}}',
+        "curl -s -u me:{} https://host",
+        "postgresql://me:a/b@{}@db/x",
         "note: ghp_{}abcd",
         "-----BEGIN RSA PRIVATE KEY-----\n{0}\n{0}\n-----END RSA PRIVATE KEY-----",
     ],
@@ -66,6 +77,10 @@ def test_a_secret_in_text_is_removed_once(text):
         'parser.add_argument("--api-key", type=str, default="{}")',
         'headers = {{"Authorization": "Bearer {}"}}',
         "# password: {}",
+        'API_KEYS = [\n    "first-one",\n    "{}",\n]',
+        'PASSWORD = """{}"""',
+        'requests.get(url, auth=("me", "{}"))',
+        'HTTPBasicAuth(user, "{}")',
     ],
 )
 def test_a_secret_in_code_is_removed_and_the_code_still_compiles(code):
@@ -81,6 +96,8 @@ def test_a_secret_in_code_is_removed_and_the_code_still_compiles(code):
         "pad_token: <pad>\neos_token: endoftext\nuse_auth_token: true\ntoken_dropout: 0.125",
         "password: ${oc.env:DB_PASSWORD}\npassword_file: /run/pw.txt\nforward_pass: checkpointed",
         "author: somebody-or-other\nkey_dim: 64\ntokens_per_batch: 1000000",
+        "keys: [input_ids, attention_mask]\nspecial_tokens:\n  - endoftext\nauth:\n  method: anonymous\n",
+        'auth:\n  "method": 1\nenv:\n  - name: TOKENIZER\n    value: bert-base\ndocker run -u 1000:1000 image',
         "ssh://git@example.org/repo.git http://localhost:5000/a@b",
         "model=sk-learn-random-forest-2024 loader=hf_wikitext_103_raw_v1",
     ],
@@ -121,6 +138,30 @@ def test_a_secret_is_hidden_in_the_words_before_the_one_that_names_it():
     assert SECRET not in " ".join(redact_command(["python", "t.py", f"--note={SECRET}", "--password", SECRET]))
 
 
+def test_each_secret_of_a_list_is_hidden_and_can_be_supplied():
+    stored = redact_command(["t.py", "--api-keys", "first-one", SECRET, "--keys", "a_name", "passwords=[abc,def]"])
+    assert stored[2:4] == ("__secret_API_KEYS_1__", "__secret_API_KEYS_2__")
+    assert stored[4:] == ("--keys", "a_name", "passwords=[__secret_PASSWORDS_1__,__secret_PASSWORDS_2__]")
+    assert restore_command(stored, {"REPROTRACK_SECRET_API_KEYS_2": SECRET})[3] == SECRET
+
+
+def test_a_url_is_filled_only_from_a_variable_with_the_same_url():
+    url = f"postgresql://me:{SECRET}@db/x"
+    stored = redact_command([f"--db={url}", "postgresql://me:another@elsewhere/x"])
+    assert restore_command(stored, {"DATABASE_URL": url}) == [f"--db={url}", stored[1]]
+    assert missing_secrets(stored[:1], {"DATABASE_URL": url}) == []
+
+
+def test_lists_and_blocks_are_filled_from_the_present_file():
+    text = "lr: {}\nhub:\n  api_keys:\n    - first-one\n    - second-one\nsecret: |\n  line-one\n  line-two\n"
+    redact.redact_value("hub.api_keys", "[first-one, second-one]")  # as Hydra's keys are met before their file
+    old, new = (text.format(lr).encode() for lr in (1, 2))
+    kept = redact_file(old, "a.yaml")
+    assert b"-one" not in kept
+    assert b"-two" not in kept
+    assert restore_file(kept, new, "a.yaml", {}) == (old, [])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_kept_file_is_filled_from_the_present_one(encoding):
     old, new = (f"lr: {lr}\r\npassword: {SECRET}\r\nname: é\r\n".encode(encoding) for lr in (1, 2))
@@ -135,7 +176,9 @@ def test_any_bytes_survive_redaction_and_restoring(content):
     assert restore_file(redact_file(content, "a.txt"), content, "a.txt", {})[0] == content
 
 
-@pytest.mark.parametrize("unit", ["a", "token", "://a:", "password=", "key='", "eyJ", "-----BEGIN PRIVATE KEY-----"])
+@pytest.mark.parametrize(
+    "unit", ["a", "token", "://a:", "password=", "key='", "- key=\n", "eyJ", "-----BEGIN PRIVATE KEY-----"]
+)
 def test_a_long_repetitive_text_does_not_hide_the_secret_after_it(unit):
     assert SECRET not in redact_text(unit * (200_000 // len(unit)) + f"\n\npassword: {SECRET}\n")
 

@@ -55,6 +55,18 @@ def test_no_secret_reaches_the_record():
     assert "kept" not in run["file..env"].detail
 
 
+def test_a_patch_hides_secrets_that_span_lines():
+    many = "".join(f"  - planted-in-item-{number}\n" for number in range(9))
+    write("unread.yaml", f"secret: |\n  planted-in-old\n  planted-in-both\napi_keys:\n{many}")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "first")
+    write("unread.yaml", f"secret: |\n  planted-in-new\n  planted-in-both\napi_keys:\n{many}  - planted-last\nlr: 2\n")
+    patch = facts_of("pass").kept("git.changes")
+    assert b"planted" not in patch
+    assert b"+lr: 2" in patch
+
+
 def test_a_files_hash_says_nothing_of_its_secret():
     values = []
     for lr, secret in ((1, "first-secret"), (1, "another-and-longer"), (2, "first-secret")):
