@@ -79,7 +79,7 @@ def command(
     else:
         results = list(_compare_runs(refs, _found(experiment, query) if searching else [], tolerance, resumed))
     if searching or len(results) > 1 or isinstance(results[0], Unreadable):
-        return _answer_table(results, as_json)
+        return _answer_table(results, refs, as_json)
     return _answer_one(results[0], (refs[0], refs[1]), everything, html, as_json)
 
 
@@ -118,11 +118,11 @@ def _equal_by_hash(baseline: Record, run: RunSummary) -> Comparison:
     return Comparison(subject(baseline), candidate, "identical", reason, steps_compared=baseline.steps)
 
 
-def _answer_table(results: list[Comparison | Unreadable], as_json: bool) -> int:
+def _answer_table(results: list[Comparison | Unreadable], refs: tuple[str, ...], as_json: bool) -> int:
     if as_json:
         answer_json(table_json(results))
     else:
-        answer(table_text(results))
+        answer(table_text(results, refs))
     codes = {result.exit_code for result in results}
     return next((code for code in (FAILED, BAD_INPUT, INCONCLUSIVE) if code in codes), PASSED)
 

@@ -57,7 +57,8 @@ def size_text(site: Measurement) -> str:
         return f"not measured: the {found.total:,} values kept as a sample are equal"
     parts = [f"{found.differing:,} of {found.total:,} {'sampled ' if site.sampled else ''}values"]
     if site.max_ulp is not None:
-        parts.append(f"max {site.max_ulp:,} ULP, mean {found.mean_ulp or 0:,.1f}")
+        mean = f", mean {found.mean_ulp or 0:,.1f}" * (found.differing > 1)
+        parts.append(f"max {site.max_ulp:,} ULP{mean}")
     if found.differing > found.nonfinite:
         parts[-1] += f" (absolute {found.max_abs:.2g}, relative {found.max_rel:.2g})"
     if found.nonfinite:
@@ -127,7 +128,7 @@ def _difference_lines(c: Comparison, everything: bool) -> Iterator[str]:
         for number, suspect in enumerate(shown, 1)
         for line in _suspect_lines(f"{number}. ", suspect, None if everything else _LINES * (number <= 2))
     ]
-    if c.first_divergence and not c.suspects:
+    if c.first_divergence and not c.suspects and not (c.resume and c.resume.unrestored):
         which = "that could matter " if c.folded else ""
         lines.append(f"none: no fact {which}differs, which points to nondeterminism")
     hidden, folded = len(c.suspects) - len(shown), 0 if everything else len(c.folded)

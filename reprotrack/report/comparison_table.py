@@ -37,7 +37,8 @@ def _row(result: Comparison | Unreadable) -> list[str]:
     return [*start, place_text(first), ulp, result.suspects[0].id if result.suspects else ""]
 
 
-def table_text(results: Sequence[Comparison | Unreadable]) -> str:
+def table_text(results: Sequence[Comparison | Unreadable], typed: Sequence[str] = ()) -> str:
+    """`typed` are the baseline and the first candidates as the user named them, for the next command."""
     counts, baseline = Counter(result.verdict for result in results), results[0].baseline
     tally = ", ".join(f"{counts[verdict]:,} {verdict.replace('_', ' ')}" for verdict in _WORST_FIRST if counts[verdict])
     lines = [
@@ -46,9 +47,10 @@ def table_text(results: Sequence[Comparison | Unreadable]) -> str:
     shown = [result for result in results if result.verdict != "identical" or counts["identical"] <= _IDENTICAL_ROWS]
     if shown:
         lines += aligned([["Candidate", "Id", "Verdict", "First at", "Max ULP", "Top suspect"], *map(_row, shown)])
-    for result in [result for result in results if result.verdict == "diverged"][:1]:
+    for number in [number for number, result in enumerate(results, 1) if result.verdict == "diverged"][:1]:
         # Names may repeat in an experiment, and a folder may lie outside the places where ids are looked up.
-        refs = [side.folder or side.id for side in (baseline, result.candidate)]
+        sides = {0: baseline, number: results[number - 1].candidate}
+        refs = [typed[at] if at < len(typed) else side.folder or side.id for at, side in sides.items()]
         lines.append(one_line(f"Next      reprotrack compare {shlex.join(refs)}"))
     return "\n".join(lines)
 

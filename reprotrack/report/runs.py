@@ -70,7 +70,7 @@ def _losses(trace: Trace) -> list[tuple[int, float]]:
 def _trace_lines(record: Record) -> Iterator[str]:
     for trace in list(record.traces.values())[:_LISTED]:
         whole = int((trace.steps["flags"] & ENDS_STEP).sum())
-        parts = [count(whole, "optimizer step"), count(int(trace.steps["sites"].sum()), "digest")]
+        parts = [count(whole, "step"), count(int(trace.steps["sites"].sum()), "digest")]
         if losses := _losses(trace):
             parts.append("loss " + " → ".join(f"{loss:.9g}" for _, loss in losses))
         owner = f"program {trace.process + 1}, " * bool(trace.process) + f"rank {trace.rank}: "

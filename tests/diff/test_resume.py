@@ -10,12 +10,12 @@ SCRIPT = """
 import torch, reprotrack
 from torch import nn
 
-def train(checkpoint=None, forget=None):
+def train(checkpoint=None, forget=None, period=6):
     torch.manual_seed(0)
     data = torch.randn(10, 4, 3)
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 6)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, period)
     if checkpoint:
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
@@ -40,6 +40,9 @@ with reprotrack.record(out="whole", mlflow=False):
 for forget in ("nothing", "generator", "optimizer", "scheduler", "data order", "buffers"):
     with reprotrack.record(out=forget, mlflow=False):
         train("c.pt", forget)
+for name, checkpoint in (("decayed", None), ("decayed, no optimizer", "c.pt")):
+    with reprotrack.record(out=name, mlflow=False):
+        train(checkpoint, "optimizer", period=3)
 """
 
 
@@ -66,6 +69,19 @@ def test_the_state_that_was_not_restored_is_named(runs, state, step):
     result = compare_records(runs("whole"), runs(state), resumed=True)
     assert (result.verdict, result.first_divergence.step) == ("diverged", step)
     assert [item.state for item in result.resume.unrestored] == [state]
+
+
+def test_a_learning_rate_lost_with_the_optimizer_is_not_blamed_on_the_scheduler(runs):
+    result = compare_records(runs("decayed"), runs("decayed, no optimizer"))
+    assert {item.state for item in result.resume.unrestored} == {"optimizer"}
+    assert "0.01 in place of 0.001" in result.resume.unrestored[-1].reason
+
+
+@pytest.mark.parametrize("state", ["generator", "optimizer", "scheduler", "data order"])
+def test_what_every_restart_changes_is_no_suspect(runs, state):
+    result = compare_records(runs("whole"), runs(state))
+    assert [suspect.id for suspect in result.suspects] == []
+    assert "nondeterminism" not in comparison_text(result)
 
 
 def test_swapped_runs_get_a_hint(runs):

@@ -61,6 +61,7 @@ class Evidence:
     largest: int  # elements of the step's largest tensor so far
     devices: frozenset[str]  # empty if unknown
     late: bool  # whole steps were equal before
+    restarted: bool  # the candidate began from one of the baseline's checkpoints
 
     @cached_property
     def fit(self) -> dict[str, float]:
@@ -178,4 +179,5 @@ def gather(baseline: Record, candidate: Record, pair: TracePair, first: Divergen
         largest=max(step.a.outline.at(index)[1].numel for index in earlier),
         devices=_devices(records),
         late=late,
+        restarted=bool(pair.offset),
     )

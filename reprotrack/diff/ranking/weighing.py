@@ -89,6 +89,8 @@ class Scales:
             return replace(weight, score=weight.score * (1 if evidence.first.phase in ("init", "input") else 0.1))
         if change.since > evidence.first.step + 1:  # a setting made in mid-step is seen in the next one
             return Weight(0, f"it differs only from step {change.since} on")
+        if evidence.restarted and _comes_with_a_restart(change):
+            return Weight(0, "it comes with a restart from a checkpoint")
         read = any(fact and fact.detail.get("read_by") == "script" for fact in change.facts)
         if change.family in ("arg", "config"):
             key = tuple(change.name.lstrip("-").replace("-", "_").split("."))
@@ -117,7 +119,10 @@ class Scales:
 
     def _verdict(self, fit: float, role: str | None) -> str:
         symptom = self._evidence.symptom(role)
-        return symptom if fit > _UNKNOWN_FIT else "" if role is None else f"a weak fit: {symptom}"
+        if fit > _UNKNOWN_FIT:
+            return symptom
+        # Anything can be watched, so a watched value speaks against no role.
+        return "" if role is None or self._evidence.first.phase == "watch" else f"a weak fit: {symptom}"
 
     def _option(self, name: str, prior: float, harmless: bool, reading: Reading, values: Values) -> Weight:
         named, words = roles_of([name]), words_of([name])
@@ -249,6 +254,18 @@ class Scales:
             return True
         names = " ".join([*(fact.value or "" for fact in facts if fact), *(self._reader.calls or ())]).lower()
         return any(word in names for word in _OPERATIONS[operation])
+
+
+def _comes_with_a_restart(change: Change) -> bool:
+    """Whether a faithful restart has this difference too."""
+    (old, new), name = change.values, change.base_id
+    if change.family == "resume":
+        return new == "restored"
+    if change.family == "package" or (change.family == "file" and change.name.lower().endswith(_WEIGHTS_FILES)):
+        return old is None  # the checkpoint, and what loading it imports
+    if name == "import.order":
+        return change.kind.echo
+    return name.startswith("observed.optimizer.") and name.endswith(".lr")  # read at another step of the schedule
 
 
 def _joined(*parts: str) -> str:
