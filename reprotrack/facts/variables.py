@@ -15,7 +15,7 @@ _SWITCH = re.compile(r"(?i)|true|false|yes|no|on|off|-?\d{1,4}|-?\d{0,4}\.\d{1,8
 _WORD = re.compile(r"[a-z]{1,12}\d{0,2}")
 _NAMED_IN_SOURCE = re.compile(rb"""(?:environ(?:\.get\(|\[)|getenv\()\s{0,40}["'](\w{1,100})["'](?!\] ?=[^=])""")
 # Ours, and those that a shell changes from one command to the next.
-_IGNORED = re.compile(r"_?REPROTRACK_.*|_|OLDPWD|SHLVL|PYTEST_CURRENT_TEST")
+IGNORED = re.compile(r"_?REPROTRACK_.*|_|OLDPWD|SHLVL|PYTEST_CURRENT_TEST")
 
 
 def names_in_source(source: bytes) -> set[str]:
@@ -60,7 +60,7 @@ def variable_facts(at_start: Mapping[str, str], now: Mapping[str, str], readers:
     known = known_secrets()
     facts = []
     for name in at_start.keys() | now.keys():
-        if _IGNORED.fullmatch(name):
+        if IGNORED.fullmatch(name):
             continue
         reader, listed = readers.get(name, "nobody"), is_listed_variable(name)
         if name in at_start:

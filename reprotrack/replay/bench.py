@@ -75,7 +75,7 @@ class Bench:
     def run(self, recipe: Recipe, trial: Trial, judge: Callable[[Rerun], str], follow: Record | None = None) -> Rerun:
         """`judge` puts the result in words. The trial stops early once it is seen to differ from `follow`."""
         if self.trials_left <= 0:
-            raise OutOfBudget(f"the budget of {self._budget.trials} trials is spent")
+            raise OutOfBudget(f"the budget of {self._budget.trials} trial{'s' * (self._budget.trials > 1)} is spent")
         if self.seconds_left <= 0:
             raise OutOfBudget(f"the budget of {self._budget.seconds:,.0f} s is spent")
         self.trials.append(replace(trial, number=len(self.trials) + 1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from reprotrack.facts.redact import restore_text
 from reprotrack.replay.knob import Depth
 from reprotrack.replay.panel import Panel
 from reprotrack.replay.result import Budget, Proposal
@@ -19,7 +20,7 @@ def propose(panel: Panel, environ: Mapping[str, str], unshielded: str, budget: B
     commands = _unique(recipe.command for recipe in (recipes[0], panel.recipe(roots), panel.recipe(panel.knobs)))
     words = {word for command in commands for word in command}
     commands += _unique(recipe.command for recipe in recipes if not words.issuperset(recipe.command))
-    pairs = _unique(pair for recipe in recipes for pair in recipe.variables.items() if environ.get(pair[0]) != pair[1])
+    pairs = _unique(pair for recipe in recipes for pair in recipe.variables.items() if _differs(*pair, environ))
     hidden = _unique(path for recipe in recipes for path, source in recipe.files.items() if source.path is None)
 
     settings = [f"import {', '.join(names)}" for names in _unique(r.imports for r in recipes if r.imports)]
@@ -32,6 +33,10 @@ def propose(panel: Panel, environ: Mapping[str, str], unshielded: str, budget: B
         settings.append(f"secrets left as placeholders; export to supply them: {' '.join(missing)}")
     variables = tuple((name, value) for name, value in pairs if value is not None)
     return Proposal(panel.base.cwd, commands, variables, tuple(panel.files.shown), tuple(settings), unshielded, budget)
+
+
+def _differs(name: str, value: str | None, environ: Mapping[str, str]) -> bool:
+    return environ.get(name) != (value and restore_text(value, environ))
 
 
 def _unique(items: Iterable[_T]) -> tuple[_T, ...]:

@@ -15,6 +15,7 @@ from reprotrack.facts.arguments import with_argument
 from reprotrack.facts.redact import missing_secrets
 from reprotrack.facts.settings import SETTINGS
 from reprotrack.facts.table import describe
+from reprotrack.facts.variables import IGNORED
 from reprotrack.replay.files import Files, is_file_fact, listed_in, with_files
 from reprotrack.replay.knob import Depth, Knob, has_fact
 from reprotrack.replay.recipe import Recipe, Source
@@ -166,7 +167,9 @@ class Panel:
         """A record names every variable that was set. Where it did not store the value, this shell's is used."""
         facts = {name[4:]: fact for name, fact in self._candidate.facts.items() if name.startswith("env.")}
         stored = {name: fact.value for name, fact in facts.items() if fact.value is not None}
-        absent = dict.fromkeys(name for name in self._environ if facts and name not in facts)
+        absent = dict.fromkeys(
+            name for name in self._environ if facts and name not in facts and not IGNORED.fullmatch(name)
+        )
         return {name: value for name, value in {**absent, **stored}.items() if self._is_ours_to_set(name)}
 
     def _listings(self) -> dict[str, tuple[str, ...]]:

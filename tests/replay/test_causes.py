@@ -341,3 +341,15 @@ def test_reruns_get_the_secrets_that_records_do_not_hold(monkeypatch):
     assert found.outcome == "not_reproduced"
     assert "access denied" in found.summary
     assert [line.partition("=")[0] for line in found.fix[:2]] == ["export DATA_TOKEN", "export SERVICE_PASSWORD"]
+
+
+def test_a_url_with_a_password_comes_from_this_shell_and_no_operator_is_sought_without_torch():
+    script('assert os.environ["DATABASE_URL"].count("planted"), "access denied"')
+    url = {"DATABASE_URL": "postgresql://me:planted-word@db/x", "HF_TOKEN": "planted-token", "SHLVL": "2"}
+    run("a", env=url)
+    run("b", "--rate", "2", env=url)
+    shown = []
+    found = explain(env=url, operators=True, confirm=lambda proposal: not shown.append(proposal))
+    assert causes(found) == {"arg.rate"}
+    assert not any(name in str(shown) for name in ("planted", *url))
+    assert "operator" not in story(found)
