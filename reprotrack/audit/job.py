@@ -21,7 +21,7 @@ from reprotrack.audit.result import JobResult, Key, Verdict
 from reprotrack.audit.suite import Job
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_text
-from reprotrack.publish.push import push
+from reprotrack.publish.push import expect_upload, push
 from reprotrack.publish.results import log_comparison, log_explanation
 from reprotrack.replay.result import Proposal, explanation_json
 from reprotrack.report.comparison import comparison_json
@@ -124,14 +124,17 @@ class _JobRun:
     def _upload(self, record: Record, other_repeat: Record | None = None) -> None:
         self.update(platform=self._platform(record))
         label_record(record.folder, job_tags(self.order, self.job.name, self.result.platform))
+        expect_upload(record.folder)
         later = shlex.join(["reprotrack", "push", str(record.folder)])
-        if not self.order.parent:
+        # A store that has just failed is left alone until the next job: a silent one costs a time-out each time.
+        if not self.order.parent or self.result.verdict == "tracking_down":
             self.update(next=self.result.next or later)
             return
         try:
             self.update(run_id=push(record.folder))
             if other_repeat and self.result.run_id:
                 label_record(other_repeat.folder, {tags.PARENT: self.result.run_id})
+                expect_upload(other_repeat.folder)
                 push(other_repeat.folder)
         except ReprotrackError as error:
             self.note(f"The run is kept here, and `{later}` uploads it: {error}")

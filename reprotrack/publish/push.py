@@ -20,7 +20,7 @@ from reprotrack.publish.target import attach
 from reprotrack.schema.record import Record, open_record
 from reprotrack.store import keys, location
 from reprotrack.store.local import local_runs, remember
-from reprotrack.store.receipt import read_receipt, usable_uri
+from reprotrack.store.receipt import Receipt, read_receipt, usable_uri, write_receipt
 from reprotrack.store.refs import resolve
 from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import StoreError, connect, exists
@@ -41,7 +41,7 @@ def push(
     record = _ended(open_record(folder))
     with upload_lock(record.folder, _LOCK_SECONDS):
         script = script_run(record.folder, final=True)
-        uri = uri or _destination(record)
+        uri = uri or destination(record)
         with connect(uri) as store:
             target = attach(store, record.folder, record.info, script.run_id if script else None)
             remember(record.folder, record.info)
@@ -60,6 +60,12 @@ def push(
 
 def no_baseline(name: str, error: ReprotrackError) -> str:
     return f'warning: "{name}" is recorded but NOT COMPARED with its baseline: {error.message} [no-baseline]'
+
+
+def expect_upload(folder: Path) -> None:
+    """Counts the run among the unfinished uploads, even if the store in use is never reached."""
+    if read_receipt(folder) is None:
+        write_receipt(folder, Receipt(location.public_uri(location.tracking_uri())))
 
 
 def unfinished_uploads(cwd: location.Folder = None) -> list[RunSummary]:
@@ -97,7 +103,7 @@ def _ended(record: Record) -> Record:
     )
 
 
-def _destination(record: Record) -> str:
+def destination(record: Record) -> str:
     """The store of the script's own run; else the chosen one; else the one that the upload was meant for."""
     in_use = location.tracking_uri()
     if script := script_run(record.folder, final=True):
