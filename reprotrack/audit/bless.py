@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from reprotrack.audit import baselines, tags
 from reprotrack.audit.result import Blessing, Key
-from reprotrack.audit.suite import read_suite
+from reprotrack.audit.suite import is_suite_file, read_suite
 from reprotrack.errors import ReprotrackError
 from reprotrack.publish.push import push
 from reprotrack.schema.record import Record
@@ -51,7 +51,7 @@ def _platform(record: Record) -> str:
 
 def _suite_name(suite: str, job: str) -> str:
     """A file also vouches for the job's name."""
-    if not suite.lower().endswith((".yaml", ".yml")):
+    if not is_suite_file(suite):
         return suite
     found = read_suite(suite)
     names = [candidate.name for candidate in found.only([job]).jobs]

@@ -11,6 +11,7 @@ from typing import Any
 from reprotrack.audit import tags
 from reprotrack.audit.baselines import blessings
 from reprotrack.audit.result import Blessing, Key, blessing_json, timestamp
+from reprotrack.audit.suite import is_suite_file, read_suite
 from reprotrack.audit.suite_values import suggestion
 from reprotrack.diff.compare import compare_records
 from reprotrack.diff.result import Comparison
@@ -51,6 +52,7 @@ def history(
     boundaries: int | None = DEFAULT_BOUNDARIES,
 ) -> tuple[Timeline, ...]:
     """A timeline for each suite, job and platform. The newest `boundaries` of each are compared; None means all."""
+    suite = read_suite(suite).name if suite and is_suite_file(suite) else suite
     runs: dict[Key, list[RunSummary]] = defaultdict(list)
     blessed: dict[Key, list[Blessing]] = defaultdict(list)
     if exists(uri := location.tracking_uri()):

@@ -90,6 +90,11 @@ _SETTINGS: dict[str, Callable[[Node, str], Any]] = {
 }
 
 
+def is_suite_file(suite: str) -> bool:
+    """For an option that takes a suite's name or its file."""
+    return suite.lower().endswith((".yaml", ".yml"))
+
+
 def read_suite(path: str | os.PathLike[str]) -> Suite:
     try:
         return _suite(read_yaml(Path(path)), Path(os.path.abspath(path)))

@@ -9,7 +9,7 @@ from reprotrack.cli.output import PASSED, answer, answer_json, json_option
 
 @click.command("history")
 @click.argument("job", required=False)
-@click.option("--suite", metavar="NAME", help="Only this suite.")
+@click.option("--suite", metavar="FILE|NAME", help="Only this suite.")
 @click.option("--platform", metavar="NAME", help="Only this platform.")
 @click.option("--all", "everything", is_flag=True, help="Compare at every boundary, not only the last 10 of each job.")
 @json_option

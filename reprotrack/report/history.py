@@ -25,7 +25,8 @@ def _job_lines(job: dict[str, Any], shown: int | None) -> Iterator[str]:
     spans, blessings, incomplete = job["spans"], job["blessings"], job["incomplete"]
     platform = job["platform"] or "an unknown platform"
     runs = sum(len(span["runs"]) for span in spans)
-    yield f"{job['job']}  ({job['suite']}, on {platform}): {count(runs, 'run')} in {count(len(spans), 'span')}"
+    tally = f"{count(runs, 'run')} in {count(len(spans), 'span')}" if spans else "no complete run"
+    yield f"{job['job']}  ({job['suite']}, on {platform}): {tally}"
     hidden = 0 if shown is None else max(0, len(spans) - shown - 1)
     if hidden:
         yield f"{_MARGIN}{count(hidden, 'earlier span')} (--all shows them)"
@@ -61,7 +62,7 @@ def _boundary_lines(span: dict[str, Any]) -> Iterator[str]:
         yield f"confirmed cause: {span['cause']}"
     if change:
         suspects = change["suspects"]
-        yield from (f"changed: {fact_text(suspect)}" for suspect in suspects[:_SUSPECTS])
+        yield from (f"changed: {fact_text(suspect).removesuffix('  changed')}" for suspect in suspects[:_SUSPECTS])
         if len(suspects) > _SUSPECTS:
             yield f"and {len(suspects) - _SUSPECTS} less likely"
         if change["first_divergence"] and not suspects:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from reprotrack.report.columns import columns
-from reprotrack.report.comparison import labelled, one_line
+from reprotrack.report.comparison import count, labelled, one_line
 
 _WORDS = {"rounding": "rounding", "unclear": "UNCLEAR", "beyond": "LIKELY BUG", "unchecked": "not checked"}
 _DETAILED = 3  # cases shown in full without --all
@@ -43,7 +43,8 @@ def _complaints(case: dict[str, Any]) -> Iterator[str]:
 
 
 def _details(case: dict[str, Any]) -> list[str]:
-    heading = f"{_call(case)} of {case['dtype']}{case['shape']}, {case['values']:,} values: {_WORDS[case['status']]}"
+    values = count(case["values"], "value")
+    heading = f"{_call(case)} of {case['dtype']}{case['shape']}, {values}: {_WORDS[case['status']]}"
     rows: list[tuple[str, ...]] = [("against the reference", *_SIZES, "mean abs", "of bound", "")]
     for result in case["results"]:
         mean = "-" if result["mean_abs"] is None else f"{result['mean_abs']:.1e}"
@@ -60,6 +61,14 @@ def _overview(cases: list[dict[str, Any]]) -> list[str]:
         pair = max(case["pairs"], key=lambda pair: pair["differing"], default=None)
         names = " vs ".join(pair["backends"]) if pair and pair["differing"] else "-"
         rows.append((_call(case), _WORDS[case["status"]], names, *_sizes(pair), _nearest(case)))
+    return ["", *columns(rows, indent="")]
+
+
+def _overview_without_pairs(cases: list[dict[str, Any]]) -> list[str]:
+    rows: list[tuple[str, ...]] = [("Operation", "verdict", "against the reference", *_SIZES)]
+    for case in cases:
+        result = next(iter(case["results"]), {"backend": "-", "error": None})
+        rows.append((_call(case), _WORDS[case["status"]], result["backend"], *_sizes(result["error"])))
     return ["", *columns(rows, indent="")]
 
 
@@ -87,7 +96,7 @@ def ops_text(ops: dict[str, Any], *, everything: bool = False) -> str:
     ]
     detailed = cases
     if len(cases) > _DETAILED and not everything:
-        lines += _overview(cases)
+        lines += _overview(cases) if any(case["pairs"] for case in cases) else _overview_without_pairs(cases)
         detailed = [case for status in ("beyond", "unclear") for case in cases if case["status"] == status][:_DETAILED]
     lines += [line for case in detailed for line in _details(case)]
     steps = ["add --all, or --op NAME, for every backend and pair"] if len(detailed) < len(cases) else []

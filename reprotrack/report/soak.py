@@ -50,9 +50,10 @@ def _device(device: dict[str, Any]) -> Iterator[str]:
     yield f"{device['name'] or 'not started'}: {_work(device)} in {_clock(device['seconds'])}"
     if device["trips"]:
         yield f"largest round-trip error {device['max_error']:.1e}"
-    unknown = [f"unknown: {device['sensors_unknown']}"] if device["sensors_unknown"] else []
-    if sensors := _sensors(device) + unknown:
+    if sensors := _sensors(device):
         yield ", ".join(sensors)
+    if device["sensors_unknown"]:
+        yield f"not read ({device['sensors_unknown']})"
 
 
 def _fault(fault: dict[str, Any]) -> Iterator[str]:

@@ -32,6 +32,7 @@ def test_spans_of_identical_bits_and_what_changed_between_them(audit, monkeypatc
     short = history_text(history_json(history(boundaries=1)), 1)
     assert "1 earlier span" in short
     assert "1 → 2" not in short
+    assert history(suite="suite.yaml", boundaries=0) == history(suite="suite", boundaries=0)
     with pytest.raises(ReprotrackError, match='Did you mean "job"'):
         history("jbo")
 

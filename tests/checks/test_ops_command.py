@@ -149,3 +149,11 @@ def test_the_result_and_the_fingerprint_reach_mlflow(tmp_path):
     assert run.data.tags["reprotrack.verdict"] == "passed"
     assert any(torch.__version__ in value for value in run.data.params.values())
     assert "result.json" in [artifact.path for artifact in client.list_artifacts(run.info.run_id)]
+
+
+def test_one_backend_is_shown_against_the_reference():
+    (case,) = reprotrack_json("ops", "--backend", "numpy", "--op", "sum", code=0)["operations"]
+    lines = reprotrack("ops", "--backend", "numpy").stdout.splitlines()
+    (row,) = [line.split() for line in lines if line.startswith("sum(")]
+    error = case["results"][0]["error"]
+    assert row[3:6] == ["numpy", f"{error['differing']:,}", f"{error['max_ulp']:,}"]

@@ -109,7 +109,7 @@ def survey(
             )
             for name in names
         ]
-        progress(f"running {len(cases)} cases on {', '.join(names)}")
+        progress(f"running {len(cases)} case{'s' * (len(cases) != 1)} on {', '.join(names)}")
         answers = run_calls(calls, at_once=2)
         replies = {_state(name, answer, cases): answer.all("case") for name, answer in zip(names, answers, strict=True)}
         results = tuple(
