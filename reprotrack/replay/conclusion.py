@@ -50,6 +50,10 @@ class Conclusion:
         notes = [*answer.notes, *found.notes, *(found.traced.notes if found.traced else ())]
         if self._stopped and answer.answered:
             notes.append(f"The trials ended early, after the outcome was settled: {self._stopped}.")
+        if resume := self._inquiry.comparison.resume:
+            notes.append(f"The candidate restarted at step {resume.step:,}; trials count both runs' steps from 0.")
+            if lost := ", ".join(dict.fromkeys(item.state for item in resume.unrestored)):
+                answer = replace(answer, fix=(*answer.fix, f"to resume exactly, save and restore: {lost}"))
         operator = found.traced.operator if found.traced else None
         return replace(answer, trials=tuple(self._inquiry.bench.trials), operator=operator, notes=tuple(notes))
 

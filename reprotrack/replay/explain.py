@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -70,6 +71,12 @@ def _without_trials(baseline: Record, candidate: Record, comparison: Comparison,
         return Explanation(
             "identical", "Every digest is equal, so there is nothing to explain.", *names, cleared=cleared
         )
+    if comparison.resume and not comparison.first_divergence:  # `first` sets steps of different numbers side by side
+        summary = (
+            f"The candidate restarted from a checkpoint, and there is no divergence to explain: {comparison.reason}."
+        )
+        folders = shlex.join((str(baseline.folder), str(candidate.folder)))
+        return Explanation("unexplained", summary, *names, fix=(f"reprotrack compare {folders} --resumed",))
     if first is None:
         summary = f"There is no divergence to explain, yet the runs are not identical: {comparison.reason}."
         return Explanation("unexplained", summary, *names, fix=("record both runs to their end, at one level",))

@@ -60,7 +60,7 @@ class Inquiry:
 
     def run(self, *, operators: bool) -> None:
         found = self.findings
-        operators = operators and "package.torch" in self.candidate.facts
+        operators = operators and any(name.partition("@")[0] == "package.torch" for name in self.candidate.facts)
         if self._reproduce_candidate():
             found.outcome = self._explain(operators)
         if found.outcome == "nondeterministic" and found.noise:

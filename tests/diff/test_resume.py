@@ -1,6 +1,8 @@
 import pytest
 
 from reprotrack.diff.compare import compare_records
+from reprotrack.replay.explain import explain_records
+from reprotrack.replay.result import Budget
 from reprotrack.report.comparison import comparison_text
 from reprotrack.schema.record import open_record
 from tests.diff.runs import INIT, INPUT, PARAMETER, changed, compare, training
@@ -82,6 +84,17 @@ def test_what_every_restart_changes_is_no_suspect(runs, state):
     result = compare_records(runs("whole"), runs(state))
     assert [suspect.id for suspect in result.suspects] == []
     assert "nondeterminism" not in comparison_text(result)
+
+
+def test_explain_finds_no_cause_in_a_faithful_restart(runs):
+    found = explain_records(runs("whole"), runs("nothing"), confirm=lambda proposal: False)
+    assert (found.outcome, found.trials) == ("unexplained", ())
+    assert found.fix[0].endswith("--resumed")
+
+
+def test_explain_names_the_state_that_a_restart_lost(runs):
+    found = explain_records(runs("whole"), runs("optimizer"), confirm=lambda proposal: True, budget=Budget(trials=0))
+    assert found.fix[-1] == "to resume exactly, save and restore: optimizer"
 
 
 def test_swapped_runs_get_a_hint(runs):
