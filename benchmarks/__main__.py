@@ -12,6 +12,8 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--rounds", type=int, default=5, help="how often each variant takes its turn")
     parser.add_argument("--only", default="", help="only the workloads of `steps` whose name has this text")
+    parser.add_argument("--variant", default="", help="only the variants of `steps` whose name has this text")
+    parser.add_argument("--steps", type=int, help="steps in one turn; default: a second's worth")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section named {unknown.pop()}")

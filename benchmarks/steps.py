@@ -92,8 +92,8 @@ def _peak_memory(training: Training) -> tuple[int, int]:
     return torch.cuda.max_memory_allocated(), total - free - torch.cuda.memory_reserved()
 
 
-def _measure(name: str, device: str, training: Training, rounds: int) -> None:
-    steps = max(4, round(WINDOW / _time(training.step, 3, WARM_UP, device)))
+def _measure(name: str, device: str, training: Training, options: argparse.Namespace) -> None:
+    steps = options.steps or max(4, round(WINDOW / _time(training.step, 3, WARM_UP, device)))
     print(f"\n{name}: step time against no recording, {steps:,} steps a turn")
     if device == "cuda":
         _peak_memory(training)  # the first steps take other amounts
@@ -114,16 +114,12 @@ def _measure(name: str, device: str, training: Training, rounds: int) -> None:
         "copy to host and SHA-256": _hashing_with(training, lambda t: hashlib.sha256(tensor_bytes(t)).digest()),
         "DebugMode with hashes": partial(_debug_mode, training),
     }
-    for step in peers.values():
-        step()
-    times = interleave(
-        {
-            "none": partial(_time, training.step, steps, WARM_UP, device),
-            **{f"reprotrack, level {level}": partial(recorded, level) for level in LEVELS},
-            **{peer: partial(_time, step, max(1, steps // 20), 0, device) for peer, step in peers.items()},
-        },
-        rounds,
-    )
+    variants = {f"reprotrack, level {level}": partial(recorded, level) for level in LEVELS}
+    variants |= {peer: partial(_time, step, max(1, steps // 20), 0, device) for peer, step in peers.items()}
+    chosen = {name: measure for name, measure in variants.items() if options.variant in name}
+    for peer in peers.keys() & chosen:
+        peers[peer]()  # its warm-up
+    times = interleave({"none": partial(_time, training.step, steps, WARM_UP, device), **chosen}, options.rounds)
     plain_times = times.pop("none")
     row("no recording", f"{median(plain_times) * 1000:.3f} ms")
     for variant, values in times.items():
@@ -139,6 +135,6 @@ def run(options: argparse.Namespace) -> None:
             continue
         with torch.device(device):
             training = build()
-        _measure(name, device, training, options.rounds)
+        _measure(name, device, training, options)
         del training
         torch.cuda.empty_cache()
