@@ -99,6 +99,8 @@ class Session:
             return False
         status, code, problem = _outcome(error)
         if own.launched:
+            if problem:
+                say(problem)  # the rerun ends here, before Python or Hydra could print it
             own.exit(code)
         own.release()
         if self.info and self.folder:
