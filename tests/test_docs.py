@@ -49,7 +49,7 @@ def slugs_in(source):
     yield from re.findall(r" \[([a-z]+(?:-[a-z]+)+)\](?:\\n)?\"", source)
     for call in ast.walk(ast.parse(source)):
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            position = {"ReprotrackError": 1, "StoreError": 1, "Note": 0}.get(call.func.id)
+            position = {"ReprotrackError": 1, "StoreError": 2, "Note": 0}.get(call.func.id)
             slug = call.args[position] if position is not None and len(call.args) > position else None
             if isinstance(slug, ast.Constant):
                 yield slug.value

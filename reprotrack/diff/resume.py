@@ -59,8 +59,9 @@ def unrestored(candidate: Record, pair: TracePair, first: Divergence) -> Iterato
     later = range(first.step, min(pair.end, first.step + 1_000))
     if rate := next(filter(None, (differing_rate(pair, step) for step in later)), None):
         values = f"{rate.candidate:.6g} in place of {rate.baseline:.6g}"
-        state = "optimizer" if rate.step == pair.offset and _only_scheduler_restored(candidate) else "scheduler"
-        yield Unrestored(state, f"the learning rate at step {rate.step} is {values}")
+        in_optimizer = rate.step == pair.offset and _only_scheduler_restored(candidate)
+        reason = f"the learning rate at step {rate.step} is {values}"
+        yield Unrestored("optimizer" if in_optimizer else "scheduler", reason)
     buffers, loaded = _state_after(pair.a, pair.offset - 1, "buffer"), pair.b[0].latest("init")
     if stale := next((name for name, digest in loaded.items() if buffers.get(name, digest) != digest), None):
         yield Unrestored("buffers", f"{stale[0]} did not begin with the value it had at the checkpoint")

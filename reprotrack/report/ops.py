@@ -67,7 +67,7 @@ def _overview(cases: list[dict[str, Any]]) -> list[str]:
 def _overview_without_pairs(cases: list[dict[str, Any]]) -> list[str]:
     rows: list[tuple[str, ...]] = [("Operation", "verdict", "against the reference", *_SIZES)]
     for case in cases:
-        result = next(iter(case["results"]), {"backend": "-", "error": None})
+        result: dict[str, Any] = next(iter(case["results"]), {"backend": "-", "error": None})
         rows.append((_call(case), _WORDS[case["status"]], result["backend"], *_sizes(result["error"])))
     return ["", *columns(rows, indent="")]
 
