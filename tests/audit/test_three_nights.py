@@ -98,9 +98,10 @@ def test_the_compare_view_shows_the_verdict_and_the_differing_fact(nights, tab):
     table = tab.locator("table", has=tab.get_by_text("_hash_of_environment")).last
     rows = [" ".join(text.split()) for text in table.locator("tr").all_inner_texts()]
     assert "env.OMP_NUM_THREADS 1 2" in rows
-    assert rows[0].startswith("_hash ")
-    assert any(row.startswith("_verdict") and "diverged at step" in row for row in rows[:3])
-    assert len(rows) < 10
+    assert rows[0].startswith("_cause") and rows[0].endswith("env.OMP_NUM_THREADS")
+    assert rows[1].startswith("_hash ")
+    assert any(row.startswith("_verdict") and "diverged at step" in row for row in rows[:4])
+    assert len(rows) < 11
 
 
 @needs_browser
