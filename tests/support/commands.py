@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+from tests.support.shapes import breaks
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -39,7 +41,9 @@ def reprotrack(*args, **options):
 def reprotrack_json(*args, code=None, **options):
     done = reprotrack(*args, "--json", code=code, **options)
     assert done.stdout, done.stderr
-    return json.loads(done.stdout)
+    body = json.loads(done.stdout)
+    assert breaks(args[0], body) == []
+    return body
 
 
 def record(out, *python_args, options=(), **kwargs):
