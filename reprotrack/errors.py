@@ -1,4 +1,13 @@
-"""The one error that users see."""
+"""The error that users see, and the one way to go on past any other.
+
+The observed process loads this before the user's script, so it imports nothing that is not loaded already.
+"""
+
+from __future__ import annotations
+
+import os
+
+DEBUG = "REPROTRACK_DEBUG"
 
 
 class ReprotrackError(Exception):
@@ -22,3 +31,36 @@ class DamagedRecord(ReprotrackError):
             "damaged-record",
         )
         self.args = (path, problem)
+
+
+def debugging() -> bool:
+    return bool(os.environ.get(DEBUG))
+
+
+def swallowed(error: BaseException) -> None:
+    """Call it with every error that is not raised again. REPROTRACK_DEBUG then shows its traceback on stderr."""
+    if not debugging():
+        return
+    try:
+        from traceback import format_exception
+
+        text = "".join(["reprotrack: debug: went on after this error:\n", *format_exception(error)])
+        os.write(2, text.encode(errors="backslashreplace"))  # sys.stderr may be the script's own log
+    except (ImportError, OSError):  # stderr is closed, or the interpreter is shutting down
+        return
+
+
+class swallowing:
+    """`contextlib.suppress`, except that REPROTRACK_DEBUG shows what it suppressed."""
+
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
+        swallowed(error)
+        return True

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from reprotrack.errors import swallowing
+
 _SET_CHILD_SUBREAPER, _GET_CHILD_SUBREAPER = 36, 37
 _GRACE_SECONDS = 3
 
@@ -44,7 +46,7 @@ def _adopt_orphans(adopt: bool) -> bool:
 def _descendants(earlier: set[psutil.Process]) -> list[psutil.Process]:
     found = []
     for child in set(psutil.Process().children()) - earlier:
-        with contextlib.suppress(psutil.Error):
+        with swallowing(psutil.Error):
             found += [child, *child.children(recursive=True)]
     return found
 
@@ -55,6 +57,6 @@ def _end_descendants(earlier: set[psutil.Process]) -> None:
         if not (processes := _descendants(earlier)):
             return
         for process in processes:
-            with contextlib.suppress(psutil.Error):
+            with swallowing(psutil.Error):
                 end(process)
         psutil.wait_procs(processes, timeout=_GRACE_SECONDS)

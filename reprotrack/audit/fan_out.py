@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from reprotrack.audit.order import Order
 from reprotrack.audit.result import JobResult
 from reprotrack.audit.suite import Launcher, Suite, read_suite
 from reprotrack.audit.suite_values import suggestion
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.report.plain import jsonable
 from reprotrack.schema.sealed import read_sealed, write_atomically, write_sealed
@@ -88,7 +87,7 @@ def fan_out(
         child = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         running = True
         while running:
-            with suppress(subprocess.TimeoutExpired):
+            with swallowing(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
             running = child.returncode is None
             present = set(os.listdir(folder))

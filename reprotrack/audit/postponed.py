@@ -6,12 +6,11 @@ An audit's folder holds a receipt for as long as that run is open, and is locked
 from __future__ import annotations
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from reprotrack.audit import tags
 from reprotrack.audit.children import JSON_FILE, close_parent
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.publish.push import upload_lock
 from reprotrack.schema.run import home
 from reprotrack.store import location
@@ -25,7 +24,7 @@ def mark_open(folder: Path, run_id: str) -> None:
 
 
 def mark_closed(folder: Path) -> None:
-    with suppress(OSError):  # closing it again does no harm
+    with swallowing(OSError):  # closing it again does no harm
         (folder / RECEIPT_FILE).unlink()
 
 
@@ -33,7 +32,7 @@ def postponed_audits() -> list[tuple[Path, str]]:
     """Each one's folder and store, oldest first."""
     found = []
     for folder in sorted(path.parent for path in home().glob(f"audits/*/{RECEIPT_FILE}")):
-        with suppress(ReprotrackError), upload_lock(folder, 0):
+        with swallowing(ReprotrackError), upload_lock(folder, 0):
             receipt = read_receipt(folder)
             if receipt and (uri := usable_uri(receipt.uri, receipt.origin, folder)):
                 found.append((folder, uri))

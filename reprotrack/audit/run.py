@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Generator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from reprotrack.audit.order import Order
 from reprotrack.audit.postponed import end_killed_audits, mark_closed, mark_open
 from reprotrack.audit.result import Audit, JobResult, audit_json
 from reprotrack.audit.suite import Suite
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.publish.push import upload_lock
 from reprotrack.report.junit import junit_xml
@@ -62,7 +62,7 @@ def _opened(audit: Audit, stamp: str, progress: Progress) -> Audit:
         progress(f"warning: {error}\nThe jobs are run and recorded here all the same, but cannot be compared.")
         return replace(audit, notes=(str(error),))
     mark_open(Path(audit.folder), run_id)
-    with suppress(ReprotrackError):  # the next audit tries again
+    with swallowing(ReprotrackError):  # the next audit tries again
         end_killed_audits()
     return replace(audit, run_id=run_id, link=link)
 

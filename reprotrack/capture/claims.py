@@ -17,6 +17,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from reprotrack.errors import swallowing
 from reprotrack.schema.facts import facts_path
 from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import write_atomically
@@ -53,7 +54,7 @@ def _rank(ancestors: list[str]) -> int | None:
 def _locked(directory: Path) -> Iterator[None]:
     directory.mkdir(exist_ok=True)
     with (directory / "lock").open("w") as file:
-        with contextlib.suppress(ImportError, OSError):  # without locks, exclusive creation still keeps traces apart
+        with swallowing(ImportError, OSError):  # without locks, exclusive creation still keeps traces apart
             import fcntl
 
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -95,14 +96,14 @@ def claim(folder: Path, ancestors: list[str]) -> str | None:
 
 
 def mark_closed(folder: Path, key: str, *, trained: bool) -> None:
-    with contextlib.suppress(OSError):
+    with swallowing(OSError):
         (folder / _CLAIMS / f"{key}.closed").touch()
         if trained:
             (folder / _CLAIMS / "trained").touch()
 
 
 def mark_unrecorded_training(folder: Path) -> None:
-    with contextlib.suppress(OSError):
+    with swallowing(OSError):
         (folder / _CLAIMS).mkdir(exist_ok=True)
         (folder / _CLAIMS / _UNRECORDED).touch()
 

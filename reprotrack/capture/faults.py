@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from reprotrack.capture.nesting import find_tensors
 from reprotrack.capture.parts import key_of
 from reprotrack.capture.warn import describe, not_recording
+from reprotrack.errors import swallowing
 from reprotrack.numerics.recipe import Tap
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Site
@@ -41,7 +41,7 @@ def stop_recording(recorder: Recorder | None, error: BaseException) -> None:
 
 def name_mixed_devices(recorder: Recorder, module: Any, inputs: Any, error: BaseException) -> None:
     """torch's message names two devices, but neither the module nor the tensors."""
-    with contextlib.suppress(Exception):
+    with swallowing(Exception):
         if not isinstance(error, RuntimeError) or not any(word in str(error) for word in ("device", "weight type")):
             return
         tensor_type = sys.modules["torch"].Tensor

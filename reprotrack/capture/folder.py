@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import socket
@@ -14,7 +13,7 @@ from pathlib import Path
 from reprotrack import __version__
 from reprotrack.capture import claims
 from reprotrack.capture.plan import Plan
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_command, redact_text
 from reprotrack.schema.run import RUN_FILE, Entry, Note, RunInfo, Status, default_folder, home, new_run_id, write_run
 from reprotrack.schema.trace_format import trace_keys
@@ -78,7 +77,7 @@ def read_identity(folder: Path) -> tuple[str, float]:
     """The run's id and start. Waits, since a rank may be ahead of the one that makes the folder."""
     deadline = time.monotonic() + (_RANK_WAIT if os.environ.get("LOCAL_RANK", "0") != "0" else 0)
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             if (folder / RUN_FILE).stat().st_size:
                 break
         time.sleep(0.05)

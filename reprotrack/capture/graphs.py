@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from reprotrack.capture.patches import Patches
+from reprotrack.facts.watch.patches import Patches
 from reprotrack.schema.run import Note
 
 if TYPE_CHECKING:
     from reprotrack.capture.recorder import Recorder
+
+FORWARDS_CALLS = True  # see origins.py
 
 # (what happened, weak references to what it happened to). Weak, because a graph reuses the memory of every tensor
 # that the script does not hold on to.

@@ -13,17 +13,20 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from reprotrack.capture.dynamo import hide_from_dynamo
 from reprotrack.capture.faults import name_mixed_devices, stop_recording
 from reprotrack.capture.graphs import Graphs
 from reprotrack.capture.parts import key_of
-from reprotrack.capture.patches import Patches, hide_from_dynamo
 from reprotrack.capture.threads import admit
+from reprotrack.facts.watch.patches import Patches, drop_own_frame
 from reprotrack.schema.run import Note
 
 if TYPE_CHECKING:
     from reprotrack.capture.calls import Call
     from reprotrack.capture.observer import Observer
     from reprotrack.capture.recorder import Recorder
+
+FORWARDS_CALLS = True  # see origins.py
 
 
 class _Hooks:
@@ -171,7 +174,7 @@ def _wrap_call(original: Any, hooks: _Hooks, is_traced: Callable[[], bool]) -> C
         try:
             output = original(self, *args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            drop_own_frame(error)
             hooks.raised(self, call, (args, kwargs), error)
             raise
         if call is not None:
@@ -192,7 +195,7 @@ def _wrap_backward(original: Any, hooks: _Hooks, is_traced: Callable[[], bool]) 
         try:
             result = original(tensors, *args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            drop_own_frame(error)
             raise
         finally:
             if recorder is not None:
@@ -213,7 +216,7 @@ def _wrap_fetch(original: Any, hooks: _Hooks) -> Callable[..., Any]:
         try:
             return original(self, *args)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+            drop_own_frame(error)
             raise
         finally:
             if mute:
@@ -250,6 +253,6 @@ def install(torch: Any, observer: Observer) -> Callable[[], None]:
 
     # The function that runs the step hooks must stay in Python, or a compiled optimizer's steps would go uncounted.
     runs_step_hooks = torch.optim.Optimizer.profile_hook_step(lambda: None)
-    hide_from_dynamo(torch, [*wrappers, runs_step_hooks, is_traced], with_callees=False)
+    hide_from_dynamo(torch, [*wrappers, runs_step_hooks, is_traced, drop_own_frame], with_callees=False)
     hide_from_dynamo(torch, filter(callable, vars(_Hooks).values()), with_callees=True)
     return patches.undo

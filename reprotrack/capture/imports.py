@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import sys
 
+from reprotrack.facts.watch.patches import drop_own_frame
+
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,7 +30,7 @@ class _Loader:
         try:
             self._loader.exec_module(module)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_own_frame(error)
             raise
         self._imported(name)
 

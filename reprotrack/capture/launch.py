@@ -21,7 +21,7 @@ from reprotrack.capture.folder import begin_run, end_run
 from reprotrack.capture.plan import Plan
 from reprotrack.capture.signals import die_with_launcher, forwarding
 from reprotrack.capture.warn import describe, say
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.schema.run import RunInfo, Status
 
 BOOT = str(Path(__file__).parent / "boot")
@@ -50,11 +50,11 @@ def check_command(command: Sequence[str], env: Mapping[str, str], cwd: str) -> N
 
 
 def _end_group(child: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with swallowing(ProcessLookupError, PermissionError):
         try:
             if child.poll() is None:
                 os.killpg(child.pid, signal.SIGTERM)
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                with swallowing(subprocess.TimeoutExpired):
                     child.wait(_GRACE)
         finally:
             os.killpg(child.pid, signal.SIGKILL)

@@ -31,8 +31,6 @@ XXHASH = "REPROTRACK_XXHASH"  # where the launcher's copy is, for an interpreter
 LINEAGE = "REPROTRACK_LINEAGE"  # the observed processes above this one, each as "pid/its RANK/its LOCAL_RANK"
 SESSION = "REPROTRACK_SESSION"  # set by a Hydra job or `record()` block, for the ranks that it starts
 
-_RECORDING_CODE = {f"reprotrack.capture.{name}" for name in ("calls", "learning", "observer", "recorder", "tape")}
-
 current: Observer | None = None
 
 
@@ -89,14 +87,6 @@ class Observer:
     @property
     def step(self) -> int:
         return self.recorder.tape.block.step if self.recorder else 0
-
-    @property
-    def busy(self) -> bool:
-        """Whether the recorder's own code is what runs now."""
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__") not in _RECORDING_CODE:
-            frame = frame.f_back
-        return frame is not None
 
     def watch(self, *, from_start: bool) -> None:
         from reprotrack.facts.witness import Witness

@@ -9,6 +9,7 @@ from collections import Counter
 from functools import cache
 from typing import Any
 
+from reprotrack.facts.watch.origins import is_ours
 from reprotrack.numerics.recipe import Tap
 from reprotrack.schema.sites import MAIN_MODEL, Site
 
@@ -165,7 +166,7 @@ class Parts:
     def _owner(self, module: Any) -> Any:
         """The module whose method, such as `training_step` or `generate`, is calling one of its own parts."""
         frame: Any = sys._getframe()
-        while frame and frame.f_globals.get("__name__", "").startswith(("reprotrack.capture.", "torch.")):
+        while frame and (is_ours(frame) or frame.f_globals.get("__name__", "").startswith("torch.")):
             frame = frame.f_back
         owner = None
         for _ in range(4):

@@ -15,6 +15,7 @@ from reprotrack.capture.flusher import INTERVAL, Flusher
 from reprotrack.capture.folder import read_identity
 from reprotrack.capture.recorder import Recorder
 from reprotrack.capture.warn import describe, not_recording, say
+from reprotrack.errors import swallowing
 from reprotrack.schema.facts import facts_path, write_facts
 from reprotrack.schema.run import Note
 from reprotrack.schema.trace_writer import TraceWriter
@@ -88,7 +89,7 @@ class Recording:
             recorder.note(Note("exception", f"it ended with {describe(error)}"))
         self._flushing.stop()
         # After a device-side assert this fails, and the digests that the GPU never wrote stay out of the trace.
-        with contextlib.suppress(Exception):
+        with swallowing(Exception):
             recorder.tape.digester.synchronize()
         whole = False
         with self._writing():

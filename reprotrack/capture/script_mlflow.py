@@ -8,6 +8,10 @@ from __future__ import annotations
 import os
 import sys
 
+from reprotrack.errors import swallowing
+
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -78,7 +82,6 @@ class _Watcher:
             self._hand_over()  # the uploader may not have been listening the first time
 
     def _after(self, owner: type, name: str, notice: Callable[..., None]) -> None:
-        from contextlib import suppress
         from functools import wraps
 
         original = vars(owner)[name]
@@ -92,7 +95,7 @@ class _Watcher:
                     error.__traceback__ = error.__traceback__.tb_next
                 raise
             if not self._closed:
-                with suppress(Exception):
+                with swallowing(Exception):
                     notice(result, *args, **kwargs)
             return result
 
@@ -126,10 +129,9 @@ class _Watcher:
     def _hand_over(self) -> None:
         import json
         import stat
-        from contextlib import suppress
 
         variables = {name: value for name, value in os.environ.items() if name.startswith(HANDED_OVER)}
-        with suppress(OSError, AttributeError):  # no uploader, or no named pipes
+        with swallowing(OSError, AttributeError):  # no uploader, or no named pipes
             # Opened for reading too, so that a vanished uploader cannot send the script a SIGPIPE.
             pipe = os.open((self._folder / PIPE_FILE).read_bytes(), os.O_RDWR | os.O_NONBLOCK)
             try:

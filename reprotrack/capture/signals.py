@@ -10,6 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
+from reprotrack.errors import swallowing
+
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _PR_SET_PDEATHSIG = 1
@@ -49,7 +51,7 @@ def forwarding(child: subprocess.Popen[bytes]) -> Iterator[set[int]]:
     def reached_group(number: int) -> bool:
         if not (sentinel and sentinel.stdin and sentinel.stdout):
             return number == signal.SIGINT
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             sentinel.stdin.write(bytes([number]))
             return sentinel.stdout.read(1) == b"y"
         return False
@@ -74,7 +76,7 @@ def forwarding(child: subprocess.Popen[bytes]) -> Iterator[set[int]]:
 def exit_like(code: int) -> int:
     """Dies of the signal that the script died of. Returns the exit code otherwise."""
     if code < 0:
-        with contextlib.suppress(ImportError, OSError, ValueError):
+        with swallowing(ImportError, OSError, ValueError):
             import resource
 
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the script's core file is the one that matters

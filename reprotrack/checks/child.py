@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from reprotrack.checks import child_main
+from reprotrack.errors import swallowing
 from reprotrack.facts.redact import redact_text
 
 Message = dict[str, Any]
@@ -97,12 +98,12 @@ class Child:
     def kill(self) -> None:
         if self.exit_code is not None:
             return
-        with contextlib.suppress(psutil.Error):
+        with swallowing(psutil.Error):
             for process in psutil.Process(self._process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
+                with swallowing(psutil.Error):
                     process.kill()
         self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a hung driver cannot die
+        with swallowing(subprocess.TimeoutExpired):  # a process inside a hung driver cannot die
             self._process.wait(10)
 
     def problem(self) -> str | None:

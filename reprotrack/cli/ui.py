@@ -6,12 +6,11 @@ import os
 import signal
 import sys
 import webbrowser
-from contextlib import suppress
 
 import click
 
 from reprotrack.cli.output import PASSED, answer, tell
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.store import location
 from reprotrack.store.links import Links
 from reprotrack.store.receipt import Receipt, read_receipt
@@ -53,7 +52,7 @@ def command(refs: tuple[str, ...], port: int | None, no_browser: bool) -> int:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), signal.default_int_handler)
     tell(f"Starting the MLflow UI on {store.uri}. Ctrl-C ends it.")
-    with suppress(KeyboardInterrupt), server.serving(uri, port) as process:
+    with swallowing(KeyboardInterrupt), server.serving(uri, port) as process:
         _open(Links(f"http://{server.HOST}:{port}"), experiment, receipts, no_browser)
         code = process.wait()
         raise ReprotrackError(f"the MLflow server ended with code {code}. Start it again.", "ui-failed")

@@ -7,11 +7,11 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from reprotrack.errors import swallowing
 from reprotrack.facts.contents import is_source_or_config
 from reprotrack.facts.redact import redact_file, redact_text, secret_lines
 from reprotrack.facts.secret_shapes import is_credential_file
@@ -103,7 +103,7 @@ def _changes(top: str, run_folder: Path | None) -> Fact:
         sections.append(_redacted(section, os.fsdecode(section.partition(b"\n")[0].rstrip(b'"'))))
     patch = b"".join(sections)
     for name in readable if patch else ():
-        with suppress(OSError), open(os.path.join(top, name), "rb") as file:
+        with swallowing(OSError), open(os.path.join(top, name), "rb") as file:
             patch = _without(patch, secret_lines(file.read(PATCH_BYTES), name))
     if patch and run_folder is not None:
         detail["kept"] = keep_file(run_folder, patch, local=False)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping

@@ -6,10 +6,10 @@ import _thread
 import os
 import sys
 
+from reprotrack.facts.watch.deferred import DeferredPatches
 from reprotrack.facts.watch.files import FileWatcher
 from reprotrack.facts.watch.imports import ImportWatcher
 from reprotrack.facts.watch.parsers import ParserWatcher
-from reprotrack.facts.watch.patches import Patches
 from reprotrack.facts.watch.restores import RestoreWatcher
 from reprotrack.facts.watch.seeds import SeedWatcher
 from reprotrack.facts.watch.variables import VariableWatcher
@@ -32,7 +32,7 @@ class Witness:
 
     def __init__(self, on_import: OnImport, *, from_start: bool) -> None:
         self.cwd = os.getcwd()
-        self._patches = patches = Patches(on_import)
+        self._patches = patches = DeferredPatches(on_import)
         self.variables = VariableWatcher(patches, from_start=from_start)
         self.files = FileWatcher(patches)
         self.imports = ImportWatcher(patches, self.files)
@@ -49,7 +49,8 @@ class Witness:
         self._collecting = _thread.RLock()
         if from_start:
             patches.when_imported(
-                "hydra.core.hydra_config", lambda module: patches.wrap(module.HydraConfig, "set_config", self._on_hydra)
+                "hydra.core.hydra_config",
+                lambda module: patches.observe(module.HydraConfig, "set_config", self._on_hydra),
             )
 
     def attempt(self, part: str, action: Callable[[], Any]) -> Any:
@@ -149,5 +150,5 @@ class Witness:
 
     def close(self) -> None:
         self.restores.close()
-        self._patches.close()
+        self._patches.undo()
         self.files.workers.close()

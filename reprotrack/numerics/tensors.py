@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import struct
 import sys
 import threading
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_intdigest
 
+from reprotrack.errors import swallowing
 from reprotrack.numerics.difference import Difference
 from reprotrack.numerics.digester import Digester, Entries, memory
 from reprotrack.numerics.recipe import Tap
@@ -92,7 +92,7 @@ def tensor_difference(baseline: Tensor, candidate: Tensor) -> Difference:
         if a.is_complex():
             a, b = torch.view_as_real(a), torch.view_as_real(b)
         if dtype_name(a) in DTYPES:
-            with contextlib.suppress(NoKernels):
+            with swallowing(NoKernels):
                 return Differences(torch, [(a, b)], dtype_name(a)).result()[0]
     from reprotrack.numerics.ulp import difference
 

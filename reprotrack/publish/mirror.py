@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from reprotrack.diff.result import Comparison
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.table import environment_hash, key_facts
 from reprotrack.publish.artifacts import Artifacts
 from reprotrack.publish.curves import Curves
@@ -48,7 +47,7 @@ class Mirror:
             return
         self._refresh()
         if not self._has_config:
-            with suppress(ReprotrackError):  # not written yet
+            with swallowing(ReprotrackError):  # not written yet
                 facts = read_facts(facts_path(self.target.folder, "0")).values()
                 # A param cannot change, and the other facts still can.
                 self.target.add_params(fact_params(fact for fact in facts if fact.id.startswith("config.")))

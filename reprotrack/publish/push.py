@@ -6,14 +6,14 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from reprotrack.diff.compare import compare_records
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.publish.mirror import Mirror, last_change
 from reprotrack.publish.script_runs import script_run
 from reprotrack.publish.target import attach
@@ -109,7 +109,7 @@ def destination(record: Record) -> str:
     if script := script_run(record.folder, final=True):
         uri = usable_uri(script.uri, script.origin, record.folder)
         if location.chosen_uri() and uri != in_use and exists(in_use):
-            with suppress(StoreError), connect(in_use) as store:
+            with swallowing(StoreError), connect(in_use) as store:
                 if store.run(script.run_id):  # the same store under another address
                     return in_use
         if uri and exists(uri):

@@ -6,12 +6,11 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from reprotrack.capture.script_mlflow import EVENTS_FILE, HANDED_OVER, PIPE_FILE
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store import location
 
@@ -56,9 +55,9 @@ def script_run(folder: Path, *, final: bool) -> ScriptRun | None:
 
 def _events(folder: Path) -> list[dict[str, object]]:
     events = []
-    with suppress(ReprotrackError):
+    with swallowing(ReprotrackError):
         for line in read_limited(folder / EVENTS_FILE, 16 << 20).splitlines():
-            with suppress(ValueError, RecursionError):  # a line that is still being written
+            with swallowing(ValueError, RecursionError):  # a line that is still being written
                 events.append(json.loads(line))
     return [event for event in events if isinstance(event, dict)]
 
@@ -72,7 +71,7 @@ class Handover:
         self._pipe: int | None = None
         self._uris: dict[str, str] = {}
         self._variables: dict[str, str] = {}
-        with suppress(OSError, AttributeError):
+        with swallowing(OSError, AttributeError):
             self._private = tempfile.mkdtemp(prefix="reprotrack-")
             path = os.path.join(self._private, "pipe")
             os.mkfifo(path, 0o600)
@@ -81,11 +80,11 @@ class Handover:
 
     def receive(self) -> None:
         data = b""
-        with suppress(OSError):
+        with swallowing(OSError):
             while self._pipe is not None:
                 data += os.read(self._pipe, 1 << 16)
         for line in data.splitlines():
-            with suppress(ValueError, KeyError, TypeError):
+            with swallowing(ValueError, KeyError, TypeError):
                 message = json.loads(line)
                 self._uris.update({location.public_uri(uri): uri for uri in message["uris"]})
                 self._variables.update(message["environ"])
@@ -101,7 +100,7 @@ class Handover:
         return self._uris.get(run.uri) or (in_use if location.public_uri(in_use) == run.uri else run.uri)
 
     def close(self) -> None:
-        with suppress(OSError):
+        with swallowing(OSError):
             self._note.unlink()
         if self._private:
             shutil.rmtree(self._private, ignore_errors=True)

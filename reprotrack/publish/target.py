@@ -5,11 +5,11 @@ from __future__ import annotations
 import getpass
 import posixpath
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reprotrack.errors import swallowing
 from reprotrack.schema.run import RunInfo
 from reprotrack.store import keys
 from reprotrack.store.receipt import Receipt, read_receipt, write_receipt
@@ -137,7 +137,7 @@ def _noted_run_id(store: Store, folder: Path) -> str | None:
 
 def _identity(folder: Path, info: RunInfo) -> dict[str, str]:
     tags = {"mlflow.source.type": "LOCAL", "mlflow.source.name": shlex.join(info.command) or info.name}
-    with suppress(KeyError, OSError):  # a container's user may have no name
+    with swallowing(KeyError, OSError):  # a container's user may have no name
         tags["mlflow.user"] = getpass.getuser()
     return {
         **tags,

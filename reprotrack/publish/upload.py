@@ -13,8 +13,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
+
+from reprotrack.errors import swallowing
 
 _SILENCE_SECONDS = 120  # the uploader reports every second, however slow the store is
 
@@ -40,7 +41,7 @@ def push_command(folder: Path) -> str:
 def _warn(line: str) -> None:
     from reprotrack.report.plain import printable
 
-    with suppress(Exception):
+    with swallowing(Exception):
         print(f"reprotrack: {printable(line)}", file=sys.stderr, flush=True)
 
 
@@ -97,9 +98,9 @@ class Upload:
         """Waits until the run is in a healthy store, or a few seconds for any other. Returns lines for the user."""
         self.start()
         if self._process and self._control and not self._released.is_set():
-            with suppress(OSError):
+            with swallowing(OSError):
                 os.write(self._control[1], b"finish\n")
-            with suppress(OSError, AttributeError):  # somebody waits now; only a privileged user may do this
+            with swallowing(OSError, AttributeError):  # somebody waits now; only a privileged user may do this
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0))
             self._heard = time.monotonic()
             try:
@@ -120,12 +121,12 @@ class Upload:
     def _listen(self) -> None:
         assert self._process and self._process.stdout
         rest = b""
-        with self._process.stdout as pipe, suppress(OSError):
+        with self._process.stdout as pipe, swallowing(OSError):
             while data := pipe.read(1 << 16):
                 self._heard = time.monotonic()
                 *messages, rest = (rest + data).split(b"\n")
                 for message in messages:
-                    with suppress(ValueError, TypeError):  # a sitecustomize may print
+                    with swallowing(ValueError, TypeError):  # a sitecustomize may print
                         self._receive(*json.loads(message))
         self._fail(f"died (exit code {self._process.wait()})")
 

@@ -10,10 +10,9 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.publish.judge import Judge
 from reprotrack.publish.mirror import Mirror, last_change
@@ -41,7 +40,7 @@ _LAST_ATTEMPTS = 3
 
 def main(folder: str, mode: str) -> None:
     channel = _Channel()
-    with suppress(OSError, AttributeError):
+    with swallowing(OSError, AttributeError):
         os.nice(_NICENESS)
     try:
         uploader = _Uploader(Path(folder), channel, mlflow=mode == "upload")
@@ -64,7 +63,7 @@ class _Channel:
         self._lock = threading.Lock()
 
     def send(self, kind: str, text: str = "") -> None:
-        with self._lock, suppress(OSError):
+        with self._lock, swallowing(OSError):
             data = memoryview(b"\n%s\n" % json.dumps([kind, text]).encode())
             while data:
                 data = data[os.write(self._pipe, data) :]
@@ -83,7 +82,7 @@ class _Uploader:
         self._folder, self._channel, self._mlflow = folder, channel, mlflow
         self._info = read_run(folder)
         self.handover = Handover(folder)
-        with suppress(OSError):
+        with swallowing(OSError):
             os.chdir(self._info.cwd)  # relative URIs, REFs and REPROTRACK_HOME mean what they meant to the user
         self._uri = location.tracking_uri()
         self._patience = Patience()
@@ -119,7 +118,7 @@ class _Uploader:
         self._done.wait(_LINGER_SECONDS)
 
     def _await_request(self) -> None:
-        with suppress(OSError):
+        with swallowing(OSError):
             if os.read(0, 1):
                 self._asked.set()
 
@@ -128,7 +127,7 @@ class _Uploader:
             self.handover.receive()
             if not self._folder.exists():
                 raise FileNotFoundError(self._folder)
-            with suppress(ReprotrackError, OSError):
+            with swallowing(ReprotrackError, OSError):
                 if read_run(self._folder).status != "running":
                     return
                 # A killed launcher's training can outlive it.
@@ -141,7 +140,7 @@ class _Uploader:
 
     def _end_run(self) -> None:
         """Ahead of the rest of the upload, which may never arrive."""
-        with suppress(Exception):
+        with swallowing(Exception):
             if self._target:
                 info = self._judge.record().info
                 self._target.end(info, info.ended)
@@ -174,7 +173,7 @@ class _Uploader:
         self._done.set()
 
     def _upload_with_retries(self) -> None:
-        with suppress(Exception):  # whatever fails here fails again below, if this is the store that gets the run
+        with swallowing(Exception):  # whatever fails here fails again below, if this is the store that gets the run
             warm_up(self._uri, self._patience)
         pause, attempts_left, has_warned = 1.0, _LAST_ATTEMPTS, False
         while True:
@@ -236,7 +235,7 @@ class _Uploader:
         if self._own_run:
             uri, run_id = self._own_run
             self._own_run = self._target = None
-            with suppress(ReprotrackError), connect(uri, patience=self._patience) as store:
+            with swallowing(ReprotrackError), connect(uri, patience=self._patience) as store:
                 store.end_run(run_id, "KILLED")
                 store.delete_run(run_id)
 
@@ -245,7 +244,7 @@ def _end_abandoned_runs(store: Store) -> None:
     """Ends the runs from this working folder that were killed together with their uploader."""
     folders = [run.folder for run in unfinished_uploads() if run.folder and run.run_id and run.status == "killed"]
     for folder in folders[-5:]:
-        with suppress(ReprotrackError, OSError), upload_lock(folder, 0):
+        with swallowing(ReprotrackError, OSError), upload_lock(folder, 0):
             info = read_info(folder)
             if target := reopen(store, folder, info):
                 target.set_tags({keys.STATUS: info.status})

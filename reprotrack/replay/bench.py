@@ -8,14 +8,14 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprotrack.capture.launch import Launch
 from reprotrack.capture.plan import Plan
 from reprotrack.diff.divergence import first_divergence
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text, restore_command, restore_text
 from reprotrack.replay.inside import extension
 from reprotrack.replay.recipe import Recipe
@@ -165,7 +165,7 @@ def _stopping_early(shared: Path, follow: Record | None) -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(max(0.5, (time.monotonic() - started) / 10)):
-            with suppress(ReprotrackError, OSError):
+            with swallowing(ReprotrackError, OSError):
                 if first_divergence(follow, open_record(shared / "run")):
                     (shared / extension.STOP).touch()
                     return

@@ -8,12 +8,11 @@ import posixpath
 import re
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from reprotrack.errors import DamagedRecord, ReprotrackError
+from reprotrack.errors import DamagedRecord, ReprotrackError, swallowing
 from reprotrack.schema import limits
 from reprotrack.schema.files import LOCAL_FILES, SHARED_FILES
 from reprotrack.schema.record import Record, open_record
@@ -73,7 +72,7 @@ def download(store: Store, run: RunSummary, cwd: Folder = None) -> Record:
     name = xxh3_64_hexdigest(f"{store.uri} {run.run_id} {run.id} {run.tags[keys.UPLOADED]}".encode())
     target = _cache(cwd) / name
     if target.exists():
-        with suppress(ReprotrackError):
+        with swallowing(ReprotrackError):
             return open_record(target)
         shutil.rmtree(target, ignore_errors=True)
 
@@ -82,7 +81,7 @@ def download(store: Store, run: RunSummary, cwd: Folder = None) -> Record:
         fetched = _fetch(store, run, scratch, where)
         _verify(fetched, run, where)
         write_receipt(fetched, receipt_for(store.uri, run))
-        with suppress(OSError):  # another process was faster, with the same files
+        with swallowing(OSError):  # another process was faster, with the same files
             os.rename(fetched, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -142,7 +141,7 @@ def _verify(folder: Path, run: RunSummary, where: str) -> None:
 
 def _cache(cwd: Folder) -> Path:
     folder = home(cwd) / "cache"
-    with suppress(OSError):
+    with swallowing(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder

@@ -8,9 +8,10 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from reprotrack.errors import swallowing
 from reprotrack.store.location import sqlite_uri
 
 _MIGRATION_SECONDS = 300
@@ -24,7 +25,7 @@ def creation_lock() -> Iterator[None]:
 
     user = os.getuid() if hasattr(os, "getuid") else ""
     with ExitStack() as stack:
-        with suppress(OSError):  # without a temporary folder, or behind a stuck process, go on unlocked
+        with swallowing(OSError):  # without a temporary folder, or behind a stuck process, go on unlocked
             path = Path(tempfile.gettempdir(), f"reprotrack-store-{user}.lock")
             stack.enter_context(FileLock(path, timeout=_MIGRATION_SECONDS))
         yield
@@ -68,7 +69,7 @@ def _copy_empty_store(target: Path) -> None:
         with creation_lock():
             if not _is_whole(template):
                 _migrate(target)
-                with suppress(OSError):  # a read-only home only costs time
+                with swallowing(OSError):  # a read-only home only costs time
                     cache.mkdir(parents=True, exist_ok=True)
                     os.replace(shutil.copyfile(target, template.with_suffix(".tmp")), template)
                 return

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from reprotrack.errors import swallowing
 from reprotrack.schema.run import home
 from reprotrack.store import location
 from reprotrack.store.receipt import read_receipt
@@ -54,7 +54,7 @@ def links_for(uri: str | None = None, cwd: location.Folder = None) -> Links:
     uri = uri or location.tracking_uri(cwd)
     if location.is_server(uri):
         return Links(location.public_uri(uri))
-    with suppress(OSError, ValueError):
+    with swallowing(OSError, ValueError):
         return Links(f"http://127.0.0.1:{int((home(cwd) / PORT_FILE).read_text())}")
     return Links(f"http://127.0.0.1:{DEFAULT_PORT}", needs_ui=True)
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.schema.run import RUN_FILE, RunInfo, home, read_run, was_abandoned
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store.location import Folder
@@ -22,7 +21,7 @@ def remember(folder: Path, info: RunInfo, cwd: Folder = None) -> None:
     if folder.resolve().parent == (home(cwd) / "runs").resolve():
         return
     entry = {"folder": str(folder.resolve()), "name": info.name, "started": info.started}
-    with suppress(OSError):
+    with swallowing(OSError):
         (home(cwd) / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
         if not os.environ.get("REPROTRACK_HOME") and not (home(cwd) / ".gitignore").exists():
             (home(cwd) / ".gitignore").write_text("*\n")
@@ -33,7 +32,7 @@ def local_runs(cwd: Folder = None) -> list[RunSummary]:
     """Oldest first. A remembered run whose folder is gone, or holds another run now, has no `folder`."""
     found = [summarize(path.parent) for path in (home(cwd) / "runs").glob(f"*/{RUN_FILE}")]
     for path in (home(cwd) / _ELSEWHERE).glob("*.json"):
-        with suppress(ReprotrackError, ValueError, TypeError, KeyError):
+        with swallowing(ReprotrackError, ValueError, TypeError, KeyError):
             entry = json.loads(read_limited(path, 1 << 20))
             folder = Path(entry["folder"])
             run = summarize(folder) if os.path.lexists(folder / RUN_FILE) else None
@@ -57,7 +56,7 @@ def summarize(folder: Path) -> RunSummary:
 def _unreadable(folder: Path) -> RunSummary:
     """Keeps the name if it can, so that it leads to the damage and not silently to an older run of that name."""
     name, started = folder.name, 0.0
-    with suppress(ReprotrackError, ValueError, TypeError, KeyError, RecursionError, OSError):
+    with swallowing(ReprotrackError, ValueError, TypeError, KeyError, RecursionError, OSError):
         started = (folder / RUN_FILE).lstat().st_mtime
         body = json.loads(read_limited(folder / RUN_FILE, 1 << 20))
         name, started = str(body["name"]), min(started, float(body["started"]))

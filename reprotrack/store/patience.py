@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.store.location import is_local, public_uri
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def too_slow(uri: str) -> ReprotrackError:
 
 
 def _limit(uri: str) -> float:
-    with suppress(ValueError):
+    with swallowing(ValueError):
         seconds = float(os.environ.get("REPROTRACK_UPLOAD_WAIT", ""))
         if not math.isnan(seconds):
             return max(seconds, 0.001)

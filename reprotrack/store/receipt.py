@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store import keys, location
 from reprotrack.store.summary import RunSummary
@@ -36,7 +35,7 @@ def receipt_for(uri: str, run: RunSummary) -> Receipt:
 
 
 def write_receipt(folder: Path, receipt: Receipt) -> None:
-    with suppress(OSError):  # the run's tags say the same, more slowly
+    with swallowing(OSError):  # the run's tags say the same, more slowly
         write_atomically(
             folder / RECEIPT_FILE, json.dumps({**asdict(receipt), "origin": origin(folder)}, indent=1).encode()
         )

@@ -6,12 +6,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.schema.record import Record, open_record
 from reprotrack.schema.run import RUN_FILE, RunInfo, home, read_run
 from reprotrack.schema.trace_format import trace_keys
@@ -98,7 +97,7 @@ def open_run(
     """Opens the run's folder where it is on this machine, and downloads it otherwise."""
     if run.folder is not None:
         return open_record(run.folder)
-    with suppress(ReprotrackError, ValueError):
+    with swallowing(ReprotrackError, ValueError):
         # The original is better than a copy: it has the data files.
         original = Path(run.tags.get(keys.FOLDER, ""))
         if original.is_absolute() and read_run(original).id == run.id:
@@ -134,7 +133,7 @@ def _matches(text: str, runs: list[RunSummary], before: RunInfo | None) -> list[
 
 def _stored_matches(store: Store, text: str, before: RunInfo | None, *, own_experiment_only: bool) -> list[RunSummary]:
     own = None
-    with suppress(StoreError):
+    with swallowing(StoreError):
         own = store.find_experiment()
 
     def search(clauses: Iterable[str], experiments: list[str]) -> list[RunSummary]:

@@ -10,10 +10,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.schema.run import home
 from reprotrack.store import location
@@ -33,7 +33,7 @@ _SETTINGS = {
 def free_port(wanted: int | None) -> int:
     """The wanted port, or else the first free one from the default on."""
     for port in [wanted] if wanted else range(DEFAULT_PORT, DEFAULT_PORT + 100):
-        with socket.socket() as probe, suppress(OSError):
+        with socket.socket() as probe, swallowing(OSError):
             if sys.platform == "linux":  # elsewhere this would also take a port that is in use
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((HOST, port))
@@ -91,23 +91,23 @@ def _answers(port: int) -> bool:
 def _announced(port: int) -> Iterator[None]:
     """Lets the other commands print links to this port."""
     note = home() / PORT_FILE
-    with suppress(OSError):
+    with swallowing(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(str(port))
     try:
         yield
     finally:
-        with suppress(OSError):
+        with swallowing(OSError):
             note.unlink()
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
     server.terminate()
     try:
-        with suppress(subprocess.TimeoutExpired):
+        with swallowing(subprocess.TimeoutExpired):
             server.wait(5)
     finally:
-        with suppress(OSError, AttributeError):
+        with swallowing(OSError, AttributeError):
             os.killpg(server.pid, signal.SIGKILL)
         server.kill()
         server.wait()

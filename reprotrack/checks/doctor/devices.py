@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from reprotrack.checks.child import Answer
 from reprotrack.checks.doctor.findings import Finding, Status
 from reprotrack.checks.doctor.probe_native import cuda_version
+from reprotrack.errors import swallowing
 
 MAX_ERROR = 1e-4  # relative; a healthy float32 device shows under 1e-6, and one forced to TF32 about 3e-4
 
@@ -30,7 +30,7 @@ def nvidia_cards(pci: Path = Path("/sys/bus/pci/devices")) -> int:
     """Counted without the driver, on Linux."""
     cards = 0
     for slot in pci.glob("*"):
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             cards += (slot / "vendor").read_text().startswith("0x10de") and (slot / "class").read_text()[:4] == "0x03"
     return cards
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from reprotrack.errors import swallowing
 
 FAMILIES = {"cudnn": "cuDNN", "cublas": "cuBLAS", "cudart": "CUDA runtime", "nccl": "NCCL"}
 
@@ -56,7 +57,7 @@ class Location:
 
 def _linker_cache() -> list[str]:
     if program := shutil.which("ldconfig") or shutil.which("/sbin/ldconfig"):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
+        with swallowing(OSError, subprocess.SubprocessError):
             listing = subprocess.run([program, "-p"], capture_output=True, timeout=30, check=False).stdout
             return re.findall(r"=> (.+)", os.fsdecode(listing))
     return []
@@ -75,7 +76,7 @@ def family_of_part(path: str) -> str | None:
 
 def _under(base: str | Path, patterns: Sequence[str], origin: str) -> Iterator[tuple[Path, str]]:
     for pattern in patterns:
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             yield from ((folder, origin) for folder in sorted(Path(base).glob(pattern)))
 
 
@@ -113,7 +114,7 @@ def find_copies(machine: Machine, loaded: Sequence[str] = ()) -> list[Location]:
     """`loaded` adds files that a framework was seen to load, wherever they are."""
     files: list[tuple[str, str]] = []
     for folder, origin in _folders(machine):
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             files += [(str(folder / name), origin) for name in sorted(os.listdir(folder))]
     files += [(path, "LD_PRELOAD") for path in preloaded(machine.environ)]
     files += [(path, "elsewhere") for path in loaded]

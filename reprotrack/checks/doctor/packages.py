@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import pkgutil
@@ -16,6 +15,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name, canonicalize_version
 
 from reprotrack.checks.doctor.findings import Finding
+from reprotrack.errors import swallowing
 
 Installed = Mapping[str, Sequence[tuple[str, str]]]  # name: (version, folder), the one that Python finds first
 
@@ -31,7 +31,7 @@ def installed_packages(python_path: Sequence[str]) -> Installed:
     found: dict[str, list[tuple[str, str]]] = {}
     for folder in dict.fromkeys(os.path.realpath(entry) for entry in python_path):
         for package in metadata.distributions(path=[folder]):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # half-removed packages
+            with swallowing(OSError, ValueError, TypeError, KeyError):  # half-removed packages
                 about = package.metadata
                 if about["Name"] and about["Version"]:
                     found.setdefault(canonicalize_name(about["Name"]), []).append((about["Version"], folder))
@@ -45,7 +45,7 @@ def _release(version: str) -> str:
 def _conda_packages(prefix: str) -> Iterator[tuple[str, str]]:
     """The Python packages that conda believes it installed, by pip's names and versions."""
     for path in sorted(Path(prefix, "conda-meta").glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        with swallowing(OSError, ValueError, KeyError, TypeError, AttributeError):
             record = json.loads(path.read_bytes())
             files = [file.replace("\\", "/") for file in record.get("files", ())]
             if named := {match.groups() for file in files if (match := _METADATA_FOLDER.search(file))}:

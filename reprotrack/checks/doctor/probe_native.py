@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import sys
@@ -11,12 +10,13 @@ from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from reprotrack.checks.child_main import Channel, describe_error
+from reprotrack.errors import swallowing
 
 
 def _nvml(channel: Channel) -> None:
     import pynvml
 
-    with contextlib.suppress(pynvml.NVMLError):
+    with swallowing(pynvml.NVMLError):
         pynvml.nvmlInit()
         channel.send(version=pynvml.nvmlSystemGetDriverVersion(), installed=pynvml.nvmlDeviceGetCount())
 

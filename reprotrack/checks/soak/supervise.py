@@ -16,7 +16,7 @@ from reprotrack.checks.soak.peers import Disagreement, Peers
 from reprotrack.checks.soak.plan import CPU, SoakPlan, device_label
 from reprotrack.checks.soak.result import DeviceState, Fault, SoakResult
 from reprotrack.checks.soak.sensors import Sensors
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 
 Progress = Callable[[float, SoakPlan, tuple[DeviceState, ...]], None]  # the first is the seconds so far
 
@@ -72,11 +72,11 @@ class Supervisor:
                 self._follow(self._plan.minutes * 60 if self._plan.minutes > 0 else None)
             except KeyboardInterrupt:
                 self._interrupted = True
-                with contextlib.suppress(KeyboardInterrupt):
+                with swallowing(KeyboardInterrupt):
                     self._wind_up()
             self._read_sensors()
         if self._disagreement and self._plan.replay is None:
-            with contextlib.suppress(KeyboardInterrupt):
+            with swallowing(KeyboardInterrupt):
                 self._keep(self._disagreement)
         return self._result()
 

@@ -7,16 +7,18 @@ import os
 import stat
 
 from reprotrack.facts.watch.origins import caller, direct_caller, file_of, installed_name, is_installed, origin
-from reprotrack.facts.watch.patches import notify
+from reprotrack.facts.watch.patches import drop_own_frame, notify
 from reprotrack.facts.watch.snapshot import Snapshot
 from reprotrack.facts.watch.workers import WorkerLog
+
+FORWARDS_CALLS = True  # see origins.py
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from reprotrack.facts.watch.patches import Patches
+    from reprotrack.facts.watch.deferred import DeferredPatches
 
 SOURCES = 2_000
 FILES = 512
@@ -76,7 +78,7 @@ def hash_method(size: int, copied: int = 0, hashed: int = 0) -> str:
 
 
 class FileWatcher:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: DeferredPatches) -> None:
         self.read: dict[str, Snapshot] = {}
         self.counted: dict[str, int] = {}  # path: size
         self.written: dict[str, None] = {}
@@ -97,11 +99,12 @@ class FileWatcher:
         patches.listen("sqlite3.connect", self._on_database)
         self._wrap_native(patches)
 
-    def _wrap_native(self, patches: Patches) -> None:
+    def _wrap_native(self, patches: DeferredPatches) -> None:
         def wrap_all(names: tuple[str, ...], listener: Callable[..., None]) -> Callable[[Any], None]:
             def install(module: Any) -> None:
                 for name in names:
-                    patches.wrap(module, name, listener)
+                    if callable(vars(module).get(name)):
+                        patches.observe(module, name, listener)
 
             return install
 
@@ -118,8 +121,10 @@ class FileWatcher:
         for table, listener in ((_NATIVE_READERS, reads), (_NATIVE_WRITERS, writes)):
             for module, names in table.items():
                 patches.when_imported(module, wrap_all(names, listener))
-        patches.when_imported("h5py", lambda h5py: patches.wrap(h5py.File, "__init__", opens))
-        patches.when_imported("pyarrow.parquet", lambda parquet: patches.wrap(parquet.ParquetFile, "__init__", opens))
+        patches.when_imported("h5py", lambda h5py: patches.observe(h5py.File, "__init__", opens))
+        patches.when_imported(
+            "pyarrow.parquet", lambda parquet: patches.observe(parquet.ParquetFile, "__init__", opens)
+        )
         patches.when_imported(
             "safetensors", lambda module: patches.replace(module, "safe_open", _watched_class(module.safe_open, reads))
         )
@@ -279,7 +284,7 @@ def _watched_class(original: type, listener: Callable[..., None]) -> type:
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                drop_own_frame(error)
                 raise
 
         def __instancecheck__(cls, instance: object) -> bool:

@@ -6,18 +6,20 @@ import os
 
 from reprotrack.facts.watch.origins import caller, file_of, installed_name, is_installed, origin
 
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
+    from reprotrack.facts.watch.deferred import DeferredPatches
     from reprotrack.facts.watch.files import FileWatcher
-    from reprotrack.facts.watch.patches import Patches
 
 
 class ImportWatcher:
     """Listens to `exec`, since the `import` event misses importlib.import_module and runpy."""
 
-    def __init__(self, patches: Patches, files: FileWatcher) -> None:
+    def __init__(self, patches: DeferredPatches, files: FileWatcher) -> None:
         self.started: dict[str, bool] = {}  # file: whether the user's own code imported it
         self._files = files
         patches.listen("exec", self._on_exec)

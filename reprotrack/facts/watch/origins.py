@@ -1,19 +1,26 @@
-"""Whose file is this, and who is calling: the user, a library, Python, or reprotrack."""
+"""Whose file is this, and who is calling: the user, a library, Python, or reprotrack.
+
+Some of our modules stand between the script and what it calls, such as the wrapper around `Module._call_impl`. Each
+says so with the global `FORWARDS_CALLS = True`. Its frames are looked through, since the work is the caller's. Any
+other frame of ours means that reprotrack itself is at work.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
 
+import reprotrack
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-_WATCH = os.path.dirname(os.path.abspath(__file__)) + os.sep
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(_WATCH))) + os.sep
+FORWARDS_CALLS = True
+
+_OURS = os.path.join(os.path.abspath(reprotrack.__path__[0]), "")
 _PLUGIN = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "hydra_plugins", "reprotrack")
-# Frames that only pass a call on: our own hooks, the import hook, and a trial's stand-ins for open and its like.
-_HOOKS = (_WATCH, os.path.join(_OURS, "capture", "imports.py"), os.path.join(_OURS, "replay", ""))
+_OBSERVING = tuple(os.path.join(_OURS, name, "") for name in ("capture", "facts", "numerics", "replay"))
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SITE = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _SYSTEM = (
@@ -57,12 +64,36 @@ def installed_name(path: str) -> str:
     return ""
 
 
+def _forwards(frame: FrameType) -> bool:
+    return "FORWARDS_CALLS" in frame.f_globals
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether a frame belongs to the code that observes. The example models, which scripts train, do not."""
+    return frame.f_code.co_filename.startswith(_OBSERVING)
+
+
+def reprotrack_is_at_work() -> bool:
+    """Whether what runs now was called by our own code, and not by the script through one of our wrappers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (_forwards(frame) or not is_ours(frame)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame of the user's own files. Code without a file, such as a dataclass's, has no line to show."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (file_of(frame).startswith("<") or origin(file_of(frame)) != "user"):
+        frame = frame.f_back
+    return frame
+
+
 def caller() -> FrameType | None:
     """The innermost frame that is neither the standard library's nor a hook's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        path = frame.f_code.co_filename
-        if not path.startswith(_HOOKS) and origin(path) != "python":
+        if not _forwards(frame) and origin(frame.f_code.co_filename) != "python":
             return frame
         frame = frame.f_back
     return None
@@ -71,9 +102,7 @@ def caller() -> FrameType | None:
 def direct_caller(*through: str) -> FrameType | None:
     """The innermost frame that is neither a hook's nor in one of the modules named."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_globals.get("__name__") in through or frame.f_code.co_filename.startswith(_HOOKS)
-    ):
+    while frame is not None and (frame.f_globals.get("__name__") in through or _forwards(frame)):
         frame = frame.f_back
     return frame
 

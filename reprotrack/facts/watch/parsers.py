@@ -7,11 +7,13 @@ import sys
 
 from reprotrack.facts.watch.origins import caller, file_of, installed_name
 
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from reprotrack.facts.watch.patches import Patches
+    from reprotrack.facts.watch.deferred import DeferredPatches
 
     Parameter = tuple[str, tuple[str, ...], "int | str"]  # name, option strings, argparse's nargs
 
@@ -32,15 +34,17 @@ def value_text(value: object, depth: int = 0) -> str:
 
 
 class ParserWatcher:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: DeferredPatches) -> None:
         self.argv = list(getattr(sys, "argv", [""]))
         self.parameters: list[Parameter] = []
         self.values: dict[str, str] = {}
         patches.when_imported(
             "argparse",
-            lambda module: patches.wrap(module.ArgumentParser, "parse_known_args", self._declare, self._on_parsed),
+            lambda module: patches.observe(module.ArgumentParser, "parse_known_args", self._declare, self._on_parsed),
         )
-        patches.when_imported("click.core", lambda core: patches.wrap(core.Command, "parse_args", after=self._on_click))
+        patches.when_imported(
+            "click.core", lambda core: patches.observe(core.Command, "parse_args", after=self._on_click)
+        )
 
     def _is_command_line(self, args: Any) -> bool:
         if installed_name(file_of(caller())).startswith("hydra/"):

@@ -1,106 +1,204 @@
-"""Listening to calls and audit events without changing what they do."""
+"""The one way in which reprotrack changes other people's code.
+
+Every change is made through a `Patches`, and holds to three rules:
+
+- It can be undone. If somebody has wrapped our wrapper since, it stays in their chain and only passes calls on.
+- A group of changes is made whole or not at all: see `Patches.all_or_nothing`.
+- It does not show. A wrapper has the original's name, pickles like it, and leaves no frame in a traceback.
+
+This is loaded before the user's script, so it imports nothing that is not loaded already.
+"""
 
 from __future__ import annotations
 
 import sys
+
+from reprotrack.errors import swallowed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    OnImport = Callable[[str, Callable[[Any], None]], None]
+    OnImport = Callable[[str, Callable[[Any], object]], None]
+
+FORWARDS_CALLS = True  # see origins.py
 
 # Python cannot remove an audit hook, so the process has one, and listeners come and go.
 _listeners: dict[str, tuple[Callable[..., None], ...]] = {}
 _hooked = False
 
 
-def _audit(event: str, arguments: tuple[Any, ...], listeners: Any = _listeners) -> None:
-    """`listeners` is bound here because the hook outlives this module's globals at shutdown."""
+class MissingName(Exception):
+    """A library lacks a name that we rely on. It may be another version, or a user's file of the same name."""
+
+
+def look_up(owner: Any, path: str) -> Any:
+    """What the dotted `path` names below `owner`. Raises MissingName."""
+    found = owner
+    for name in path.split("."):
+        try:
+            found = getattr(found, name)
+        except AttributeError:
+            raise MissingName(f"{getattr(owner, '__name__', type(owner).__name__)}.{path} does not exist") from None
+    return found
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Call it in a wrapper's `except` block, before a bare `raise`. The traceback is then as without the wrapper."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def notify(listener: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Calls a listener whose failure the script must not notice."""
+    try:
+        listener(*args, **kwargs)
+    except Exception as error:
+        swallowed(error)
+
+
+def _audit(event: str, arguments: tuple[Any, ...], listeners: Any = _listeners, notify: Any = notify) -> None:
+    """The defaults are bound here because the hook outlives this module's globals at shutdown."""
     if event in listeners:
         for listener in listeners[event]:
-            try:  # noqa: SIM105 (contextlib may be the name of a user's file)
-                listener(*arguments)
-            except Exception:  # raised here, it would abort the script's own operation
-                pass
+            notify(listener, arguments, {})
+
+
+def _disguise(wrapper: Any, original: Any, owner: Any, name: str) -> None:
+    vars(wrapper).update(getattr(original, "__dict__", {}), __wrapped__=original)
+    wrapper.__name__ = name
+    wrapper.__doc__ = original.__doc__
+    # Pickle finds a function by these two, as when np.random.seed is a worker_init_fn.
+    if isinstance(owner, type):
+        wrapper.__module__ = owner.__module__
+        wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
+    else:
+        wrapper.__module__ = getattr(owner, "__name__", None)
+        wrapper.__qualname__ = name
 
 
 class Patches:
-    def __init__(self, on_import: OnImport) -> None:
-        self._on_import = on_import
-        self._undo: list[Callable[[], None]] = []
-        self._closed = False
+    """Changes that are undone together, the last first."""
 
-    def when_imported(self, name: str, install: Callable[[Any], None]) -> None:
-        def guarded(module: Any) -> None:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self.active = True
+
+    def all_or_nothing(self) -> _AllOrNothing:
+        """A `with` block whose changes are undone if it raises."""
+        return _AllOrNothing(self._undo)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        """For a change that the library itself offers a way to make, such as a hook."""
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._undo:
+            self._undo.pop()()
+
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        """Raises MissingName unless `owner` itself defines `name`."""
+        if name not in vars(owner):
+            raise MissingName(f"{getattr(owner, '__name__', type(owner).__name__)} does not define {name}")
+        original = vars(owner)[name]
+        setattr(owner, name, replacement)
+
+        def restore() -> None:
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, original)
+
+        self._undo.append(restore)
+
+    def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> Any:
+        """Replaces a function with `make_wrapper(function)`, and returns that. For wrappers on a hot path."""
+        original = look_up(owner, name)
+        wrapper = make_wrapper(original)
+        _disguise(wrapper, original, owner, name)
+        self.replace(owner, name, wrapper)
+        return wrapper
+
+    def observe(
+        self, owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+    ) -> None:
+        """Calls `before(*arguments)` and `after(result, *arguments)` around a function. Neither can affect the call."""
+
+        def observed(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if before is not None:
+                notify(before, args, kwargs)
             try:
-                if not self._closed:
-                    install(module)
-            except (AttributeError, TypeError):  # another version, or a user's file of that name
-                pass
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                drop_own_frame(error)
+                raise
+            if after is not None:
+                notify(after, (result, *args), kwargs)
+            return result
 
-        self._on_import(name, guarded)
+        self.intercept(owner, name, observed)
+
+    def intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Sends a function's calls to `handler(function, *arguments)`."""
+
+        def make_wrapper(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    if self.active:
+                        return handler(original, *args, **kwargs)
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    drop_own_frame(error)
+                    raise
+
+            if hasattr(type(original), "__get__") and not hasattr(original, "__self__"):
+                return wrapper
+            return _Unbound(wrapper)
+
+        self.wrap(owner, name, make_wrapper)
 
     def listen(self, event: str, listener: Callable[..., None]) -> None:
+        """Calls `listener` with the arguments of each audit event of that name."""
         global _hooked
         if not _hooked:
             _hooked = True
             sys.addaudithook(_audit)
         _listeners[event] = (*_listeners.get(event, ()), listener)
 
-        def undo() -> None:
+        def stop_listening() -> None:
             _listeners[event] = tuple(other for other in _listeners[event] if other is not listener)
 
-        self._undo.append(undo)
+        self._undo.append(stop_listening)
 
-    def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        original = vars(owner)[name]
-        setattr(owner, name, replacement)
 
-        def undo() -> None:
-            if vars(owner).get(name) is replacement:  # else somebody has wrapped ours, and needs it
-                setattr(owner, name, original)
+class _AllOrNothing:
+    def __init__(self, undo: list[Callable[[], object]]) -> None:
+        self._undo = undo
+        self._earlier = len(undo)
 
-        self._undo.append(undo)
+    def __enter__(self) -> None:
+        return None
 
-    def wrap(
-        self, owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
-    ) -> None:
-        """Calls `before(*arguments)` and `after(result, *arguments)` around a function that `owner` itself defines."""
-        original = vars(owner).get(name)
-        if not callable(original):
-            return
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if before is not None and not self._closed:
-                notify(before, args, kwargs)
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                # A bare `raise` adds no entry, so the user's traceback does not show this frame.
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-                raise
-            if after is not None and not self._closed:
-                notify(after, (result, *args), kwargs)
-            return result
-
-        vars(watched).update(getattr(original, "__dict__", {}), __wrapped__=original)
-        watched.__name__, watched.__doc__ = name, original.__doc__
-        # Pickle finds a function by these two, as when np.random.seed is a worker_init_fn.
-        in_class = isinstance(owner, type)
-        watched.__module__ = owner.__module__ if in_class else owner.__name__
-        watched.__qualname__ = f"{owner.__qualname__}.{name}" if in_class else name
-        self.replace(owner, name, watched)
-
-    def close(self) -> None:
-        self._closed = True
-        while self._undo:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        while error is not None and len(self._undo) > self._earlier:
             self._undo.pop()()
 
 
-def notify(listener: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:  # noqa: SIM105
-        listener(*args, **kwargs)
-    except Exception:  # the call has arguments that we do not know; the script must not notice
-        pass
+class _Unbound:
+    """Stands in for a built-in or a bound method, which does not become a method of a class that stores it."""
+
+    __slots__ = ("__dict__", "__weakref__", "_function")
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._function(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    def __reduce__(self) -> str:
+        return self.__name__

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from reprotrack.facts.watch.deferred import DeferredPatches
 from reprotrack.facts.watch.origins import caller, file_of, installed_name
-from reprotrack.facts.watch.patches import Patches
+
+FORWARDS_CALLS = True  # see origins.py
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class RestoreWatcher:
     def __init__(self, on_import: OnImport) -> None:
         self.states: dict[str, str] = {}
         self._schedulers: list[Any] = []
-        self._patches = patches = Patches(on_import)
+        self._patches = patches = DeferredPatches(on_import)
         for module, function, generator in _GENERATOR_SETTERS:
             patches.when_imported(module, self._watch_generator(function, generator))
         for module, owner, method, what in _LOADERS:
@@ -50,13 +52,13 @@ class RestoreWatcher:
             if not installed_name(file_of(caller())).startswith(_ROUND_TRIPS):
                 self.states[f"generator.{generator}"] = "restored"
 
-        return lambda module: self._patches.wrap(module, function, after=restored)
+        return lambda module: self._patches.observe(module, function, after=restored)
 
     def _watch_loader(self, owner: str, method: str, what: str) -> Callable[[Any], None]:
         def restored(_: Any, target: Any, *__: Any, **___: Any) -> None:
             self.states[what if what == "scaler" else f"{what}.{type(target).__name__}"] = "restored"
 
-        return lambda module: self._patches.wrap(getattr(module, owner), method, after=restored)
+        return lambda module: self._patches.observe(getattr(module, owner), method, after=restored)
 
     def _watch_schedulers(self, module: Any) -> None:
         def built(_: Any, scheduler: Any, *__: Any, **___: Any) -> None:
@@ -64,7 +66,7 @@ class RestoreWatcher:
                 self._schedulers.append(scheduler)
 
         for owner in (module.LRScheduler, module.ReduceLROnPlateau):
-            self._patches.wrap(owner, "__init__", after=built)
+            self._patches.observe(owner, "__init__", after=built)
 
     def read_schedulers(self) -> None:
         """By their position, so that stepping one forward by hand counts as much as load_state_dict."""
@@ -74,5 +76,5 @@ class RestoreWatcher:
             self.states.setdefault(f"scheduler.{type(scheduler).__name__}", "restored" if moved else "fresh")
 
     def close(self) -> None:
-        self._patches.close()
+        self._patches.undo()
         self._schedulers.clear()

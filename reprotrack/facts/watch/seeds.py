@@ -7,11 +7,13 @@ import sys
 from reprotrack.facts.watch.origins import caller, direct_caller, file_of, installed_name, origin
 from reprotrack.facts.watch.parsers import value_text
 
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from reprotrack.facts.watch.patches import Patches
+    from reprotrack.facts.watch.deferred import DeferredPatches
 
 UNSEEDED = "unseeded"
 MOST_CHANGES = 32
@@ -19,7 +21,7 @@ _TYPED_SEEDS = 1 << 32  # torch draws its own from 53 bits or more
 
 
 class SeedWatcher:
-    def __init__(self, patches: Patches, *, from_start: bool) -> None:
+    def __init__(self, patches: DeferredPatches, *, from_start: bool) -> None:
         self.step = -1  # until the first tensor
         self.seeds: dict[str, dict[int, str]] = {}  # generator: {step: the last seed given in it}
         self.unseeded: dict[tuple[str, str, int], None] = {}  # (what was built, file, line)
@@ -40,21 +42,21 @@ class SeedWatcher:
     def _on_random(self, random: Any) -> None:
         if self._from_start:
             self._set("python", None)
-        self._patches.wrap(random, "seed", lambda a=None, version=2: self._set("python", a))
-        self._patches.wrap(random.Random, "__init__", lambda _, x=None: self._built("random.Random()", x))
+        self._patches.observe(random, "seed", lambda a=None, version=2: self._set("python", a))
+        self._patches.observe(random.Random, "__init__", lambda _, x=None: self._built("random.Random()", x))
 
     def _on_numpy(self, random: Any) -> None:
         # Legacy seeding drops the seed sequence, which shows even a call that came before we did.
         if random.mtrand._rand._bit_generator._seed_seq is not None:
             self._set("numpy", None)
-        self._patches.wrap(random, "seed", lambda seed=None: self._set("numpy", seed))
-        self._patches.wrap(random, "default_rng", lambda seed=None: self._built("numpy.random.default_rng()", seed))
+        self._patches.observe(random, "seed", lambda seed=None: self._set("numpy", seed))
+        self._patches.observe(random, "default_rng", lambda seed=None: self._built("numpy.random.default_rng()", seed))
 
     def _on_torch(self, torch: Any) -> None:
         self._torch_generator = torch.default_generator
         self._torch_seed = seed = self._torch_generator.initial_seed()
         self._set("torch", seed if seed < _TYPED_SEEDS else None)
-        self._patches.wrap(torch, "seed", after=self._on_torch_entropy)
+        self._patches.observe(torch, "seed", after=self._on_torch_entropy)
 
     def _on_torch_entropy(self, seed: int) -> None:
         self._torch_seed = seed

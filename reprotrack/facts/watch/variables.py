@@ -7,11 +7,13 @@ import sys
 
 from reprotrack.facts.watch.origins import direct_caller, file_of, origin
 
+FORWARDS_CALLS = True  # see origins.py
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from reprotrack.facts.watch.patches import Patches
+    from reprotrack.facts.watch.deferred import DeferredPatches
 
 
 def _without_launcher(environment: dict[str, str]) -> dict[str, str]:
@@ -49,7 +51,7 @@ def _never() -> bool:
 class VariableWatcher:
     """Hooks the key conversions of os.environ. They return before the look-up, so a KeyError shows no frame of ours."""
 
-    def __init__(self, patches: Patches, *, from_start: bool) -> None:
+    def __init__(self, patches: DeferredPatches, *, from_start: bool) -> None:
         self.at_start = present_environment() if from_start else _first_environment()
         self.readers: dict[str, str] = {}  # name: "script" or "library"
         self._copying: tuple[str, int] | None = None

@@ -6,7 +6,6 @@ libraries the user's script loads: the very kind of bug that is being hunted.
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
+from reprotrack.errors import swallowing
 from reprotrack.schema.sealed import write_atomically
 
 _HERE = Path(__file__).parent
@@ -43,7 +43,7 @@ def cubin(name: str, architecture: str) -> bytes:
         raise NoKernels("CuPy is not installed; install the one for your CUDA, such as cupy-cuda13x")
     source = _HERE / f"{name}.cu"
     path = _cache_path(source, architecture)
-    with contextlib.suppress(OSError):
+    with swallowing(OSError):
         cached = path.read_bytes()
         if xxh3_64_digest(cached[:-8]) == cached[-8:]:
             return cached[:-8]
@@ -58,7 +58,7 @@ def cubin(name: str, architecture: str) -> bytes:
         lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {done.returncode}"]
         raise NoKernels(f"CuPy could not compile {source.name}: {lines[-1]}")
     image = done.stdout[start:]
-    with contextlib.suppress(OSError):
+    with swallowing(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, image + xxh3_64_digest(image))
     return image

@@ -18,7 +18,9 @@ from typing import Any
 
 from xxhash import xxh32_intdigest
 
-from reprotrack.replay.inside.callers import is_users, users_frame
+from reprotrack.facts.watch.origins import direct_caller, file_of, origin, users_frame
+
+FORWARDS_CALLS = True  # see origins.py
 
 SIGHTINGS = "entropy.txt"
 _CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns")
@@ -149,17 +151,14 @@ class Entropy:
 
     def _clock(self, tick: float, original: Any) -> Any:
         """Libraries keep the real clock, so their time-outs still work."""
-        if is_users(sys._getframe(2).f_code.co_filename):
+        if origin(file_of(direct_caller())) == "user":
             self._sighted("fixed-clock")
             if "fixed-clock" in self._remedies:
                 return 10**9 + tick * next(self._counters.setdefault("clock", count())) if tick else 4321
         return original()
 
     def _urandom(self, original: Any, size: int) -> bytes:
-        frame: Any = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") in _ENTROPY_MODULES:
-            frame = frame.f_back
-        if is_users(frame.f_code.co_filename):
+        if origin(file_of(direct_caller(*_ENTROPY_MODULES))) == "user":
             place = self._sighted("fixed-entropy")
             if "fixed-entropy" in self._remedies:
                 return b"".join(self._fresh("fixed-entropy", place).to_bytes(4, "big") for _ in range(0, size, 4))[

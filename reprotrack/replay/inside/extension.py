@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
 from functools import partial
 from typing import Any
 
+from reprotrack.errors import swallowing
 from reprotrack.facts.settings import apply_setting, pin_settings
 from reprotrack.replay.inside.entropy import Entropy
 from reprotrack.replay.shield import trackers
+
+FORWARDS_CALLS = True  # see origins.py
 
 # Files in the trial's shared folder.
 ORDERS = "orders.json"
@@ -56,7 +58,7 @@ def _stop_if_told(observer: Any, path: str, step: int) -> None:
 def _import_first(names: list[str], event: str, _: object) -> None:
     """At this event the script's folder is on sys.path, and the script has not begun."""
     while event in _SCRIPT_STARTS and names:
-        with contextlib.suppress(ImportError):  # as in a launcher; the trial's record shows the order that came out
+        with swallowing(ImportError):  # as in a launcher; the trial's record shows the order that came out
             __import__(names.pop(0))
 
 

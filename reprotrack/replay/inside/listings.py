@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+FORWARDS_CALLS = True  # see origins.py
+
 
 class Listing:
     """Stands in for what `os.scandir` returns."""

@@ -17,10 +17,13 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from reprotrack.errors import swallowing
 from reprotrack.facts.redact import redact_text
+from reprotrack.facts.watch.origins import reprotrack_is_at_work, users_frame
 from reprotrack.numerics.tensors import digest_tensors, dtype_name, tensor_bytes, tensor_difference
-from reprotrack.replay.inside.callers import users_line
 from reprotrack.replay.inside.calls import Call, is_defined, name_of
+
+FORWARDS_CALLS = True  # see origins.py
 
 LOG, OUTPUTS = "operators.json", "outputs.bin"
 MOST_CALLS = 50_000
@@ -94,13 +97,13 @@ class Tracer:
         if torch.cuda.is_initialized() and not torch.autograd._profiler_enabled():
             activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
             profiler = torch.profiler.profile(activities=activities)
-            with contextlib.suppress(RuntimeError):  # no CUPTI: the answer then lacks kernel names
+            with swallowing(RuntimeError):  # no CUPTI: the answer then lacks kernel names
                 profiler.start()
                 self._profiler = profiler
 
     def _dispatch(self, operator: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         torch = sys.modules["torch"]
-        tracing = self._pid == os.getpid() and not self._observer.busy and len(self._rows) < MOST_CALLS
+        tracing = self._pid == os.getpid() and not reprotrack_is_at_work() and len(self._rows) < MOST_CALLS
         if not (tracing and hasattr(operator, "_schema") and is_defined(name_of(operator))):
             return operator(*args, **options)
         call = Call(operator, args, options)
@@ -122,7 +125,8 @@ class Tracer:
     def _describe(self, call: Call) -> dict[str, Any]:
         torch = sys.modules["torch"]
         node = torch._C._current_autograd_node()
-        line = users_line()
+        frame = users_frame()
+        line = (frame.f_code.co_filename, frame.f_lineno) if frame else None
         if node is None:
             self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
         else:
@@ -200,7 +204,7 @@ class Tracer:
         gap = tensor_difference(theirs, ours)
         found["size"] = {name: getattr(gap, name) for name in ("total", "differing", "max_ulp", "max_abs", "max_rel")}
         if ours.is_floating_point() and ours.element_size() < 8 and not call.random:
-            with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():  # no float64 kernel, or no memory
+            with swallowing(RuntimeError, IndexError), torch.no_grad():  # no float64 kernel, or no memory
                 exact = call.in_float64()[index]
                 finite = exact.isfinite() & ours.isfinite() & theirs.isfinite()
                 found["errors"] = [

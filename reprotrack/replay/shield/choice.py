@@ -9,11 +9,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.replay.recipe import Recipe
 from reprotrack.replay.shield import enter
 from reprotrack.replay.shield.overlay import Overlay
@@ -85,14 +84,14 @@ def remove_tree(folder: Path) -> None:
     for parent, children, _ in os.walk(folder):
         for path in (os.path.join(parent, child) for child in children):
             if not os.path.islink(path):
-                with suppress(OSError):
+                with swallowing(OSError):
                     os.chmod(path, 0o700)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def _caches(protected: list[str]) -> list[str]:
     folders = [os.path.expanduser(folder) for folder in _CACHES]
-    with suppress(KeyError, OSError):  # a user without a name
+    with swallowing(KeyError, OSError):  # a user without a name
         folders.append(os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
     real = [os.path.realpath(folder) for folder in folders if os.path.isdir(folder)]
     return [folder for folder in real if not any(Path(path).is_relative_to(folder) for path in protected)]

@@ -11,6 +11,8 @@ import os
 import stat
 from collections.abc import Sequence
 
+FORWARDS_CALLS = True  # see origins.py
+
 _GONE = ".reprotrack-gone."
 _MOST_LINKS = 40
 

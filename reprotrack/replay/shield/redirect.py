@@ -17,6 +17,8 @@ from typing import Any
 from reprotrack.replay.inside.listings import Listing
 from reprotrack.replay.shield.overlay import Overlay
 
+FORWARDS_CALLS = True  # see origins.py
+
 OnImport = Callable[[str, Callable[[ModuleType], None]], None]
 
 # Native code that opens a file by name: module, the function's path in it, the name's position, and the access.

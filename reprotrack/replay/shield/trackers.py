@@ -9,6 +9,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+FORWARDS_CALLS = True  # see origins.py
+
 OnImport = Callable[[str, Callable[[ModuleType], None]], None]
 
 # Set only once the tracker is imported, because until then the variable is one more fact that a script may read.
