@@ -11,8 +11,8 @@ from statistics import median
 import torch
 
 from benchmarks.rounds import interleave, ratio, row
-from reprotrack.numerics.cuda.differences import Differences
-from reprotrack.numerics.tensors import DigestQueue, Digests
+from reprotrack.observed.torch.cuda.differences import Differences
+from reprotrack.observed.torch.tensors import DigestQueue, Digests
 
 MIB = 1 << 20
 CALLS = 20

@@ -14,8 +14,8 @@ from statistics import median
 
 from benchmarks.rounds import interleave, ratio, row
 from benchmarks.startup import wall_time
-from reprotrack.capture.folder import begin_run, end_run
-from reprotrack.capture.plan import Plan
+from reprotrack.observed.plan import Plan
+from reprotrack.observed.run_folder import begin_run, end_run
 from reprotrack.schema.facts import facts_path, write_facts
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sites import Form, Site

@@ -19,8 +19,8 @@ from torch.utils._debug_mode import DebugMode
 import reprotrack
 from benchmarks.rounds import interleave, ratio, row
 from benchmarks.workloads import WORKLOADS, Training
-from reprotrack.capture import coverage
-from reprotrack.numerics.tensors import tensor_bytes
+from reprotrack.observed.recorder import coverage
+from reprotrack.observed.torch.tensors import tensor_bytes
 from reprotrack.schema.run import LEVELS
 
 WINDOW = 1.0  # seconds of steps timed in one turn; long enough to take in the writing thread's work
@@ -33,7 +33,7 @@ def _recording(level: str, steps: int) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(coverage, "DETAIL_EVERY", min(steps, coverage.DETAIL_EVERY)),
-        patch("reprotrack.api.recording.say_recorded"),
+        patch("reprotrack.observed.script_api.say_recorded"),
     ):
         with reprotrack.record(out=os.path.join(folder, "run"), level=level, mlflow=False) as recording:  # type: ignore[arg-type]
             yield

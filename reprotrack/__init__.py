@@ -6,9 +6,11 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from reprotrack.api.reading import Comparison, Explanation, Run, compare, explain, load
-    from reprotrack.api.recording import Recording, record, step, watch
+    from reprotrack.api.comparing import Comparison, compare
+    from reprotrack.api.explaining import Explanation, explain
+    from reprotrack.api.runs import Run, load
     from reprotrack.errors import ReprotrackError
+    from reprotrack.observed.script_api import Recording, record, step, watch
 
 __all__ = [
     "Comparison",
@@ -25,15 +27,20 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    "api.comparing": ("Comparison", "compare"),
+    "api.explaining": ("Explanation", "explain"),
+    "api.runs": ("Run", "load"),
+    "errors": ("ReprotrackError",),
+    "observed.script_api": ("Recording", "record", "step", "watch"),
+}
+
+
 def __getattr__(name: str) -> object:
-    if name == "ReprotrackError":
-        from reprotrack import errors as home
-    elif name in ("Recording", "record", "step", "watch"):
-        from reprotrack.api import recording as home  # type: ignore[no-redef]
-    elif name in __all__:
-        from reprotrack.api import reading as home  # type: ignore[no-redef]
-    else:
+    module = next((module for module, names in _HOMES.items() if name in names), None)
+    if module is None:
         raise AttributeError(f"module 'reprotrack' has no attribute {name!r}")
+    home = __import__(f"reprotrack.{module}", fromlist=[name])
     globals()[name] = value = getattr(home, name)
     return value
 

@@ -17,12 +17,12 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from reprotrack.api.recording import Recording
-from reprotrack.capture import observer
-from reprotrack.capture.plan import Plan, parse_size
-from reprotrack.capture.session import own_command
-from reprotrack.capture.warn import describe, not_recording, say
 from reprotrack.errors import ReprotrackError
+from reprotrack.observed import observer
+from reprotrack.observed.messages import describe, not_recording, say
+from reprotrack.observed.plan import Plan, parse_size
+from reprotrack.observed.script_api import Recording
+from reprotrack.observed.session import own_command
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES
 
 _OPTIONS = ("name", "baseline", "out", "level", "keep", "mlflow")

@@ -13,8 +13,20 @@ settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# Without cached bytecode, each of the many processes that tests start would compile reprotrack again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for name in [name for name in os.environ if name.startswith(("REPROTRACK_", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT"))]:
     del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="add the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_runtest_setup(item):
@@ -37,3 +49,17 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def nothing_compiled_yet():
     """A record notes that torch.compile was used in its process, which tests share."""
     getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
+
+
+@pytest.fixture
+def needs_shield(tmp_path, tmp_path_factory):
+    from reprotrack.errors import ReprotrackError
+    from reprotrack.trials.shield.choice import VARIABLE, usable_shields
+
+    def check(shield):
+        try:
+            usable_shields(str(tmp_path), tmp_path_factory.mktemp("probe"), {VARIABLE: shield})
+        except ReprotrackError:
+            pytest.skip(f"this system does not allow the {shield} shield")
+
+    return check

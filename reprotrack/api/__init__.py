@@ -1,1 +1,1 @@
-"""The Python API. `reprotrack` re-exports it: `recording` for the observed process, `reading` for analysis."""
+"""The Python API that reads and judges runs. `reprotrack` re-exports it, beside `observed.script_api`."""

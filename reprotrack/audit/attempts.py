@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from reprotrack.audit.containment import contained
 from reprotrack.audit.invocation import Invocation
 from reprotrack.audit.suite import Job
-from reprotrack.capture.launch import Launch, check_command, unobserved
-from reprotrack.capture.plan import Plan
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import learn_secret, redact_command, redact_text, variable_placeholder
 from reprotrack.facts.secret_shapes import is_secret
+from reprotrack.launch.processes import running
+from reprotrack.launch.recorded_command import Launch, check_command, unobserved
+from reprotrack.observed.plan import Plan
 from reprotrack.schema.run import default_folder, new_run_id
 from reprotrack.schema.sealed import write_atomically
+from reprotrack.text import last_lines_of
 
 LOG_BYTES = 4 << 20
 _TAIL_LINES, _TAIL_WIDTH = 12, 300
@@ -41,7 +42,7 @@ def attempt(job: Job, call: Invocation, name: str, log: Path) -> Attempt:
         return Attempt(None, f"could not start: its folder {call.cwd} does not exist")
     _learn_secrets(call)
     try:
-        with logged(log) as output, contained():
+        with logged(log) as output:
             return _unrecorded(job, call, output) if call.check else _recorded(job, call, name, output)
     except (ReprotrackError, OSError) as error:
         return Attempt(None, redact_text(f"could not start: {getattr(error, 'message', error)}".rstrip(".")))
@@ -60,7 +61,7 @@ def _recorded(job: Job, call: Invocation, name: str, output: BinaryIO) -> Attemp
     folder = default_folder(new_run_id(), time.time(), os.getcwd())
     plan = Plan(out=str(folder), name=name, level=job.level, keep_bytes=job.keep)
     launch = Launch(call.argv, plan, env=call.env, cwd=call.cwd)
-    info = launch.run(stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=job.timeout, own_group=True)
+    info = launch.run_contained(output, job.timeout)
     if (info.error or "").startswith("timed out"):
         return _timed_out(job, launch.folder)
     return Attempt(info.exit_code, _problem(info.exit_code or 0), folder=launch.folder)
@@ -68,19 +69,11 @@ def _recorded(job: Job, call: Invocation, name: str, output: BinaryIO) -> Attemp
 
 def _unrecorded(job: Job, call: Invocation, output: BinaryIO) -> Attempt:
     check_command(call.argv, call.env, str(call.cwd))
-    child = subprocess.Popen(
-        call.argv,
-        env=unobserved(call.env),
-        cwd=call.cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        start_new_session=True,
-    )
-    try:
-        code = child.wait(job.timeout)
-    except subprocess.TimeoutExpired:
-        return _timed_out(job, None)
+    with running(call.argv, env=unobserved(call.env), cwd=call.cwd, stdout=output, stderr=output) as child:
+        try:
+            code = child.wait(job.timeout)
+        except subprocess.TimeoutExpired:
+            return _timed_out(job, None)
     return Attempt(code, _problem(code))
 
 
@@ -112,6 +105,4 @@ def logged(log: Path) -> Iterator[BinaryIO]:
 def last_lines(log: Path) -> str:
     if not log.exists():
         return ""
-    # A progress bar redraws its line; only the last drawing counts.
-    lines = [line.rstrip().rpartition("\r")[2] for line in log.read_bytes().decode(errors="replace").split("\n")]
-    return "\n".join(line[:_TAIL_WIDTH] for line in [line for line in lines if line][-_TAIL_LINES:])
+    return "\n".join(line[:_TAIL_WIDTH] for line in last_lines_of(log, _TAIL_LINES))

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 from xxhash import xxh3_128_hexdigest
 
 from reprotrack.audit import tags
-from reprotrack.audit.result import Blessing, Key
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_text
 from reprotrack.report.markdown import escaped
+from reprotrack.results.audit import Blessing, Key
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.store import keys

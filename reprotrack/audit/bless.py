@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from reprotrack.audit import baselines, tags
-from reprotrack.audit.result import Blessing, Key
 from reprotrack.audit.suite import is_suite_file, read_suite
 from reprotrack.errors import ReprotrackError
 from reprotrack.publish.push import push
+from reprotrack.results.audit import Blessing, Key
 from reprotrack.schema.record import Record
 from reprotrack.store import keys, location
 from reprotrack.store.client import Store

@@ -11,8 +11,8 @@ from typing import Any
 from reprotrack.audit import tags
 from reprotrack.audit.baselines import current_user
 from reprotrack.audit.order import Order
-from reprotrack.audit.result import JobResult
 from reprotrack.report.markdown import audit_markdown, escaped
+from reprotrack.results.audit import JobResult
 from reprotrack.schema.run import read_run, write_run
 from reprotrack.store import keys
 from reprotrack.store.client import Store

@@ -19,15 +19,15 @@ from typing import Any
 import msgspec
 
 from reprotrack.audit.attempts import last_lines, logged
-from reprotrack.audit.containment import contained
 from reprotrack.audit.job import run_job
 from reprotrack.audit.order import Order
-from reprotrack.audit.result import JobResult
 from reprotrack.audit.suite import Launcher, Suite, read_suite
 from reprotrack.audit.suite_values import suggestion
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
+from reprotrack.launch.processes import running
 from reprotrack.report.plain import jsonable
+from reprotrack.results.audit import JobResult
 from reprotrack.schema.sealed import read_sealed, write_atomically, write_sealed
 
 _FOLDER = "launcher"
@@ -83,13 +83,13 @@ def fan_out(
         "hydra.job.name=audit",
     ]
     waiting = dict(enumerate(suite.jobs))
-    with logged(folder / "launcher.log") as log, contained():
-        child = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        running = True
-        while running:
+    with (
+        logged(folder / "launcher.log") as log,
+        running(command, own_session=False, env=environ, stdout=log, stderr=log) as child,
+    ):
+        while child.returncode is None:
             with swallowing(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
-            running = child.returncode is None
             present = set(os.listdir(folder))
             for number in [number for number in waiting if f"{number}.json" in present]:
                 del waiting[number]

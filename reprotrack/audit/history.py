@@ -10,18 +10,18 @@ from typing import Any
 
 from reprotrack.audit import tags
 from reprotrack.audit.baselines import blessings
-from reprotrack.audit.result import Blessing, Key, blessing_json, timestamp
 from reprotrack.audit.suite import is_suite_file, read_suite
 from reprotrack.audit.suite_values import suggestion
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.result import Comparison
 from reprotrack.errors import ReprotrackError
 from reprotrack.report.comparison import comparison_json, place_text
+from reprotrack.results.audit import Blessing, Key, blessing_json, timestamp
+from reprotrack.results.comparison import Comparison
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.store import keys, location
 from reprotrack.store.client import Store
 from reprotrack.store.refs import open_run
 from reprotrack.store.search import recorded_runs, summarize
-from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import connect, exists
 
 DEFAULT_BOUNDARIES = 10

@@ -13,20 +13,20 @@ from typing import Any
 from reprotrack.audit import baselines, tags
 from reprotrack.audit.attempts import Attempt, attempt, last_lines
 from reprotrack.audit.children import close_child, job_tags, label_record
-from reprotrack.audit.containment import contained
 from reprotrack.audit.invocation import Invocation, invocation
 from reprotrack.audit.judgement import Finding, judge
 from reprotrack.audit.order import Order
-from reprotrack.audit.result import JobResult, Key, Verdict
 from reprotrack.audit.suite import Job
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_text
+from reprotrack.publish.explaining import explain_and_store
 from reprotrack.publish.push import expect_upload, push
-from reprotrack.publish.results import log_comparison, log_explanation
-from reprotrack.replay.result import Proposal, explanation_json
+from reprotrack.publish.results import log_comparison
 from reprotrack.report.comparison import comparison_json
-from reprotrack.report.explanation import explanation_text
 from reprotrack.report.html import comparison_page
+from reprotrack.report.plain import jsonable
+from reprotrack.results.audit import JobResult, Key, Verdict
+from reprotrack.results.explanation import Proposal
 from reprotrack.schema.record import Record, open_record
 from reprotrack.store.tracking import connect
 
@@ -152,32 +152,31 @@ class _JobRun:
 
     def _explain(self, found: Finding, call: Invocation) -> None:
         assert found.against and found.comparison
-        body = None
+        explanation = None
         if self.order.explain and self.job.explain and found.comparison.first_divergence:
             try:
-                body = self._rerun(found.against, found.record, call)
+                explanation = explain_and_store(
+                    found.against,
+                    found.record,
+                    confirm=self._announce,
+                    warn=self.note,
+                    environ=call.env,
+                    comparison=found.comparison,
+                )
             except ReprotrackError as error:
                 self.note(f"It could not be explained: {error}")
-        page = comparison_page(found.comparison, body)
+        page = comparison_page(found.comparison, explanation)
         Path(self.order.folder, f"{self._stem}.html").write_text(page, encoding="utf-8")
-        if body:
-            self.update(explanation=body, next=None if found.verdict == "repeats_differ" else self.result.next)
-            causes, text = [cause["id"] for cause in body["causes"]], explanation_text(body)
-            self.note(
-                *log_explanation(found.record, body["outcome"], causes, body, text, page, comparison=found.comparison)
-            )
+        if explanation:
+            self.update(explanation=jsonable(explanation))
+            if found.verdict == "repeats_differ":
+                self.update(next=None)
 
-    def _rerun(self, baseline: Record, candidate: Record, call: Invocation) -> dict[str, Any]:
-        from reprotrack.replay.explain import explain_records
-
-        def announce(proposal: Proposal) -> bool:
-            self.progress(f"{self.job.name}: {self.result.summary}; rerunning it to find the cause")
-            for line in _may_run(proposal):
-                self.progress(f"  reruns may {line}")
-            return True
-
-        with contained():
-            return explanation_json(explain_records(baseline, candidate, confirm=announce, environ=call.env))
+    def _announce(self, proposal: Proposal) -> bool:
+        self.progress(f"{self.job.name}: {self.result.summary}; rerunning it to find the cause")
+        for line in _may_run(proposal):
+            self.progress(f"  reruns may {line}")
+        return True
 
 
 def _may_run(proposal: Proposal) -> list[str]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from reprotrack.audit.baselines import BaselineLost, blessings, open_baseline
 from reprotrack.audit.order import Order
-from reprotrack.audit.result import Blessing, Key, Verdict
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.result import Comparison
 from reprotrack.facts.table import describe
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.report.comparison import change_text, count, place_text
+from reprotrack.results.audit import Blessing, Key, Verdict
+from reprotrack.results.comparison import Comparison
 from reprotrack.schema.record import Record
 from reprotrack.store.failures import StoreError
 from reprotrack.store.tracking import connect

@@ -14,7 +14,6 @@ from reprotrack.audit.fan_out import check_launcher, fan_out
 from reprotrack.audit.job import Progress, run_job
 from reprotrack.audit.order import Order
 from reprotrack.audit.postponed import end_killed_audits, mark_closed, mark_open
-from reprotrack.audit.result import Audit, JobResult, audit_json
 from reprotrack.audit.suite import Suite
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
@@ -22,6 +21,7 @@ from reprotrack.publish.push import upload_lock
 from reprotrack.report.junit import junit_xml
 from reprotrack.report.markdown import audit_markdown
 from reprotrack.report.plain import strict_json
+from reprotrack.results.audit import Audit, JobResult, audit_json
 from reprotrack.schema.run import home
 from reprotrack.store.failures import StoreError
 from reprotrack.store.tracking import connect

@@ -9,9 +9,9 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from reprotrack.audit.located_yaml import Mistake, Node
-from reprotrack.capture.plan import parse_size
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.observed.plan import parse_size
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _UNITS = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400}

@@ -6,7 +6,7 @@ import msgspec
 
 from reprotrack.checks.child import Call, run_calls
 from reprotrack.checks.child_main import Channel
-from reprotrack.facts.machine import machine_facts
+from reprotrack.observed.fingerprint.machine import machine_facts
 from reprotrack.schema.facts import Fact
 
 

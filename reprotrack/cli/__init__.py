@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 
 import click
 
 from reprotrack import __version__
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, debugging
 
 # Each name is a module of this package with a click command called `command`.
 COMMANDS = {
@@ -62,9 +61,10 @@ def _fail(message: str) -> int:
     return BAD_INPUT
 
 
-def _run() -> int:
+def exit_code_of(arguments: list[str]) -> int:
+    """Runs a command line. A command returns its exit code, or raises ReprotrackError."""
     try:
-        return _group.main(prog_name="reprotrack", standalone_mode=False) or 0
+        return _group.main(arguments, prog_name="reprotrack", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
         return 2
@@ -74,7 +74,7 @@ def _run() -> int:
         return _fail(str(error))
     except Exception as error:
         # Python's own exit code for a crash is 1, which scripts would read as "diverged".
-        if os.environ.get("REPROTRACK_DEBUG"):
+        if debugging():
             raise
         from reprotrack.facts.redact import redact_text
 
@@ -83,8 +83,7 @@ def _run() -> int:
 
 
 def main() -> None:
-    """A command returns its exit code, or raises ReprotrackError."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(_run())
+    sys.exit(exit_code_of(sys.argv[1:]))

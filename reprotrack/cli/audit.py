@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,10 +57,11 @@ def command(
             answer(suite_text(suite_json(suite)))
         return PASSED
 
-    from reprotrack.audit.result import audit_json
     from reprotrack.audit.run import run_audit
+    from reprotrack.launch.signals import termination_as_interrupt
     from reprotrack.report.junit import junit_xml
     from reprotrack.report.markdown import audit_markdown
+    from reprotrack.results.audit import audit_json
     from reprotrack.store.links import links_for
 
     outputs = [(path, render) for path, render in ((junit, junit_xml), (markdown, audit_markdown)) if path]
@@ -69,9 +69,9 @@ def command(
         if path.exists() and path.samefile(suite_file):
             raise click.UsageError(f"{path} is the suite itself. Name another file for the output.")
         _write(path, "")  # a bad path shows now and not in the morning, and last night's file cannot pass for tonight's
-    _interrupt_on_termination()
     suite = replace(suite, launcher=None) if no_launcher else suite
-    audit = run_audit(suite, bless=bless, reason=reason, platform=platform, explain=not no_explain, progress=tell)
+    with termination_as_interrupt():  # a cancelled audit ends its job's processes and writes what it has
+        audit = run_audit(suite, bless=bless, reason=reason, platform=platform, explain=not no_explain, progress=tell)
     body = audit_json(audit)
     if as_json:
         answer_json(body)
@@ -88,10 +88,3 @@ def _write(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise ReprotrackError(f"cannot write {path}: {error.strerror}. Name another file.", "cannot-write") from None
-
-
-def _interrupt_on_termination() -> None:
-    """So that a cancelled audit ends its job's processes and writes what it has."""
-    for name in ("SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)

@@ -22,8 +22,8 @@ def command(
     Earlier baselines stay in the job's history, and blessing one of them again goes back to it.
     """
     from reprotrack.audit.bless import bless_run
-    from reprotrack.audit.result import blessing_json
     from reprotrack.report.audit import blessing_text
+    from reprotrack.results.audit import blessing_json
 
     blessing, earlier = bless_run(ref, suite=suite, job=job, platform=platform, reason=reason, tell=tell)
     body, replaced = blessing_json(blessing), blessing_json(earlier) if earlier else None

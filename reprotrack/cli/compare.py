@@ -13,17 +13,17 @@ from reprotrack.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, PASSED, answe
 from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.arrays import is_array_file
 from reprotrack.diff.compare import compare_records, subject
-from reprotrack.diff.result import Comparison, SiteMap, Subject, Unreadable
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.report.comparison import comparison_json, comparison_text
 from reprotrack.report.comparison_table import table_json, table_text
+from reprotrack.results.comparison import Comparison, SiteMap, Subject, Unreadable
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record
 from reprotrack.store.links import link_lines
 from reprotrack.store.receipt import read_receipt
 from reprotrack.store.refs import open_run, resolve
 from reprotrack.store.search import search_runs
-from reprotrack.store.summary import RunSummary
 
 
 def _finite(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 import sys
 from pathlib import Path
 
 import click
 
 from reprotrack.cli.output import INCONCLUSIVE, PASSED, answer, answer_json, json_option, tell
-from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
-from reprotrack.replay.explain import explain_records
-from reprotrack.replay.result import DEFAULT_BUDGET, Budget, Proposal, Trial, explanation_json
+from reprotrack.launch.signals import termination_as_interrupt
+from reprotrack.publish.explaining import explain_and_store
 from reprotrack.report.explanation import explanation_text, proposal_text, trial_text
+from reprotrack.report.html import comparison_page
+from reprotrack.results.comparison import Comparison
+from reprotrack.results.explanation import DEFAULT_BUDGET, Budget, Explanation, Proposal, Trial
 from reprotrack.store.links import link_lines
 from reprotrack.store.refs import resolve
 
@@ -52,38 +53,31 @@ def command(
     Exits 0 with an answer (confirmed, nondeterministic, or nothing to explain) and 3 without one.
     """
     old, new = resolve(baseline, tell=tell), resolve(candidate, tell=tell)
-    comparison = compare_records(old, new)
     if html:
         _check_writable(html)
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that the running trial and the scratch folder go too
-        if signal.getsignal(ending) == signal.SIG_DFL:
-            signal.signal(ending, signal.default_int_handler)
-    explanation = explain_records(
-        old,
-        new,
-        confirm=lambda proposal: _confirm(proposal, yes),
-        progress=_show_trial,
-        budget=Budget(max_trials, max_seconds, steps=steps),
-        operators=not no_operator,
-        comparison=comparison,
-    )
-    body = explanation_json(explanation)
-    text = explanation_text(body)
-    if as_json:
-        answer_json(body)
-    else:
-        answer(text)
-    if html:
-        from reprotrack.report.html import comparison_page
 
-        html.write_text(comparison_page(comparison, body), encoding="utf-8", errors="backslashreplace")
-        tell(f"Wrote     {html}")
+    def show(comparison: Comparison, explanation: Explanation) -> None:
+        if as_json:
+            answer_json(explanation)
+        else:
+            answer(explanation_text(explanation))
+        if html:
+            html.write_text(comparison_page(comparison, explanation), encoding="utf-8", errors="backslashreplace")
+            tell(f"Wrote     {html}")
+
+    with termination_as_interrupt():  # so that the running trial and the scratch folder go too
+        explanation = explain_and_store(
+            old,
+            new,
+            confirm=lambda proposal: _confirm(proposal, yes),
+            warn=tell,
+            show=show,
+            progress=_show_trial,
+            budget=Budget(max_trials, max_seconds, steps=steps),
+            operators=not no_operator,
+        )
     if not explanation.interrupted and old.info.id != new.info.id:
-        from reprotrack.publish.results import log_explanation
-
-        causes = [cause.id for cause in explanation.causes]
-        warnings = log_explanation(new, explanation.outcome, causes, body, text, comparison=comparison)
-        for line in (*warnings, *link_lines(new.folder, old.folder)):
+        for line in link_lines(new.folder, old.folder):
             tell(line)
     return PASSED if explanation.answered else INCONCLUSIVE
 
@@ -103,12 +97,7 @@ def _confirm(proposal: Proposal, yes: bool) -> bool:
     if yes:
         tell(f"Trials write to a scratch folder. Not shielded: {proposal.unshielded}.")
         return True
-    p = proposal
-    tell(
-        proposal_text(
-            p.cwd, p.commands, p.variables, p.files, p.settings, p.unshielded, p.budget.trials, p.budget.seconds
-        )
-    )
+    tell(proposal_text(proposal))
     if not (sys.stdin and sys.stdin.isatty()):
         raise ReprotrackError(
             "explain would run the command above, and there is no terminal to ask in. "
@@ -122,4 +111,4 @@ def _show_trial(trial: Trial) -> None:
     if trial.result:
         tell(f"  {trial.result}  ({trial.seconds:.1f} s)")
     else:
-        tell(trial_text(trial.number, trial.purpose, trial.changes, trial.stop_after))
+        tell(trial_text(trial))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import click
 
-from reprotrack.report.plain import printable, strict_json
+from reprotrack.report.plain import strict_json
+from reprotrack.text import printable
 
 PASSED, FAILED, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 3
 
@@ -16,8 +17,8 @@ def answer(text: str) -> None:
     click.echo(printable(text))
 
 
-def answer_json(body: dict[str, object]) -> None:
-    click.echo(strict_json(body))
+def answer_json(result: object) -> None:
+    click.echo(strict_json(result))
 
 
 def tell(text: str) -> None:

@@ -7,13 +7,13 @@ import subprocess
 
 import click
 
-from reprotrack.capture.launch import Launch, unobserved
-from reprotrack.capture.plan import Plan, parse_size
-from reprotrack.capture.signals import exit_like, forwarding
-from reprotrack.capture.warn import describe, not_recording, say_recorded
-from reprotrack.publish.upload import Upload
+from reprotrack.launch.recorded_command import Launch, unobserved
+from reprotrack.launch.signals import exit_like, forwarding
+from reprotrack.observed.background_upload import BackgroundUpload
+from reprotrack.observed.messages import describe, not_recording, say_recorded
+from reprotrack.observed.plan import Plan, parse_size
+from reprotrack.observed.run_folder import remember
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
-from reprotrack.store.local import remember
 
 
 def _run_unrecorded(words: tuple[str, ...]) -> int:
@@ -52,13 +52,13 @@ def command(
     except OSError as error:
         not_recording(f"cannot write the run folder: {describe(error)}")
         return exit_like(_run_unrecorded(words))
-    upload = Upload(launch.folder, mlflow=not no_mlflow) if baseline or not no_mlflow else None
+    upload = BackgroundUpload(launch.folder, mlflow=not no_mlflow) if baseline or not no_mlflow else None
     if upload:
         upload.start()
     elif name:
         remember(launch.folder, launch.info)
     try:
-        launch.run()
+        launch.run_in_our_place()
     finally:
         say_recorded(launch.info, launch.folder, upload.finish() if upload else [])
     return exit_like(launch.info.exit_code or 0)

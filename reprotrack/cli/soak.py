@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -96,14 +95,14 @@ def command(
     """Stress a device with a reversible network, and demand the same bits from every repeat."""
     from reprotrack.checks.soak import modes
     from reprotrack.checks.soak.result import device_json, soak_json
+    from reprotrack.launch.signals import termination_as_interrupt
     from reprotrack.report.soak import progress_lines, soak_text
     from reprotrack.schema.run import home
 
     if self_test and replay:
         raise ReprotrackError("--self-test and --replay exclude each other. Give one.", "bad-option")
     plan = SoakPlan(_devices(devices), minutes, Sizes(**sizes), seed)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit gets the summary too
-    with _display() as show:
+    with termination_as_interrupt(), _display() as show:  # a scheduler's time limit gets the summary too
 
         def progress(seconds: float, running: SoakPlan, states: tuple[DeviceState, ...]) -> None:
             limit = 0 if running.trips else running.minutes

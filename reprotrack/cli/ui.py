@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import signal
 import sys
 import webbrowser
 
 import click
 
 from reprotrack.cli.output import PASSED, answer, tell
-from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.errors import ReprotrackError
+from reprotrack.launch.signals import termination_as_interrupt
 from reprotrack.store import location
 from reprotrack.store.links import Links
 from reprotrack.store.receipt import Receipt, read_receipt
@@ -48,11 +49,8 @@ def command(refs: tuple[str, ...], port: int | None, no_browser: bool) -> int:
         _open(Links(store.uri), experiment, receipts, no_browser)
         return PASSED
 
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
     tell(f"Starting the MLflow UI on {store.uri}. Ctrl-C ends it.")
-    with swallowing(KeyboardInterrupt), server.serving(uri, port) as process:
+    with contextlib.suppress(KeyboardInterrupt), termination_as_interrupt(), server.serving(uri, port) as process:
         _open(Links(f"http://{server.HOST}:{port}"), experiment, receipts, no_browser)
         code = process.wait()
         raise ReprotrackError(f"the MLflow server ended with code {code}. Start it again.", "ui-failed")

@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from reprotrack.diff.result import Location
 from reprotrack.diff.steps import Identities, Outline, Step, StepReader
 from reprotrack.errors import DamagedRecord
+from reprotrack.results.comparison import Location
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace import Entry
 from reprotrack.schema.trace_format import DETAILED, ENDS_STEP

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from reprotrack.diff.arrays import LONE_ARRAY, Array, read_arrays
-from reprotrack.diff.result import Comparison, Divergence, Gap, Location, Measurement, Side, Subject
 from reprotrack.diff.verdict import Judgement, tolerance_problem
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.digest import digest_bytes
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.ulp import difference, to_float64
+from reprotrack.results.comparison import Comparison, Divergence, Gap, Location, Measurement, Side, Subject
 from reprotrack.schema.run import Note
 
 _PIECE = 1 << 22  # bytes searched for NaN at a time

@@ -11,11 +11,20 @@ from reprotrack.diff.notes import record_notes, trace_notes
 from reprotrack.diff.ranking.evidence import gather
 from reprotrack.diff.ranking.suspects import rank, unranked
 from reprotrack.diff.replicas import replica_mismatch
-from reprotrack.diff.result import Comparison, Divergence, Measurement, ReplicaMismatch, Resume, Side, SiteMap, Subject
 from reprotrack.diff.resume import restart_step, unrestored
 from reprotrack.diff.spread import spread
 from reprotrack.diff.verdict import judge
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.results.comparison import (
+    Comparison,
+    Divergence,
+    Measurement,
+    ReplicaMismatch,
+    Resume,
+    Side,
+    SiteMap,
+    Subject,
+)
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.trace_format import ENDS_STEP

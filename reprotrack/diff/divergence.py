@@ -8,9 +8,9 @@ import numpy as np
 
 from reprotrack.diff.align import StepPair, TracePair, trace_pairs
 from reprotrack.diff.measure import measure
-from reprotrack.diff.result import Divergence, Gap, Side
 from reprotrack.diff.steps import Step
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.results.comparison import Divergence, Gap, Side
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import ARGUMENTS
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from reprotrack.diff.growth import step_growth
-from reprotrack.diff.result import Comparison, GrowthPoint
 from reprotrack.errors import ReprotrackError
+from reprotrack.results.comparison import Comparison, GrowthPoint
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import ENDS_STEP
 

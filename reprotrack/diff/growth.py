@@ -8,9 +8,9 @@ import numpy as np
 
 from reprotrack.diff.align import StepPair, TracePair
 from reprotrack.diff.measure import measure
-from reprotrack.diff.result import GrowthPoint
 from reprotrack.diff.steps import StepReader
 from reprotrack.numerics.ulp import distances
+from reprotrack.results.comparison import GrowthPoint
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import ENDS_STEP, HAS_LOSS
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from reprotrack.diff.align import StepPair
-from reprotrack.diff.result import Measurement
 from reprotrack.numerics.difference import Difference, Tolerance
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.ulp import difference
+from reprotrack.results.comparison import Measurement
 from reprotrack.schema.sites import sample_stride
 from reprotrack.schema.trace import Entry, Trace
 

@@ -10,9 +10,9 @@ import numpy as np
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.context import differing_generators
 from reprotrack.diff.measure import kept_values
-from reprotrack.diff.result import Divergence
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.ulp import to_float64
+from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.trace_format import HAS_LOSS

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from reprotrack.diff.align import match
-from reprotrack.diff.result import Location, ReplicaMismatch
 from reprotrack.diff.steps import Identities, StepReader
+from reprotrack.results.comparison import Location, ReplicaMismatch
 from reprotrack.schema.record import Record
 
 # Replicas that part stay apart, so a long run is probed at this many steps in all and searched only where one fails.

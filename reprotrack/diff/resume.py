@@ -7,8 +7,8 @@ from itertools import islice
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.context import differing_generators, differing_options, differing_rate
-from reprotrack.diff.result import Divergence, Unrestored
 from reprotrack.diff.steps import StepReader
+from reprotrack.results.comparison import Divergence, Unrestored
 from reprotrack.schema.record import Record
 
 # With several optimizers a step may record only some parameters, so a model's state spans a few steps.

@@ -7,8 +7,8 @@ import numpy as np
 from reprotrack.diff.align import StepPair, TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.measure import measure
-from reprotrack.diff.result import Cell, Divergence, GrowthPoint, SiteMap
 from reprotrack.diff.steps import Outline
+from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
 
 _STEPS = 96
 _NEAR = range(-4, 20)  # the steps around the first divergence that are always shown

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
 from reprotrack.diff.measure import measure
-from reprotrack.diff.result import Gap, Location, Measurement, Verdict
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES
+from reprotrack.results.comparison import Gap, Location, Measurement, Verdict
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import ENDS_STEP, split_key
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from reprotrack.diff.result import Comparison
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.table import environment_hash, key_facts
 from reprotrack.publish.artifacts import Artifacts
+from reprotrack.publish.comparisons import store_comparison
 from reprotrack.publish.curves import Curves
-from reprotrack.publish.judgement import store_comparison
 from reprotrack.publish.target import Target
+from reprotrack.results.comparison import Comparison
 from reprotrack.schema.facts import Fact, facts_path, read_facts
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import RunInfo

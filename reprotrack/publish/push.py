@@ -14,15 +14,16 @@ from filelock import FileLock, Timeout
 
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.observed.run_folder import remember
 from reprotrack.publish.mirror import Mirror, last_change
 from reprotrack.publish.script_runs import script_run
 from reprotrack.publish.target import attach
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record, open_record
 from reprotrack.store import keys, location
-from reprotrack.store.local import local_runs, remember
+from reprotrack.store.local import local_runs
 from reprotrack.store.receipt import Receipt, read_receipt, usable_uri, write_receipt
 from reprotrack.store.refs import resolve
-from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import StoreError, connect, exists
 
 LOCK_FILE = ".mlflow-lock"

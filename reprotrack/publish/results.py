@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-from reprotrack.diff.result import Comparison
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.table import environment_hash
+from reprotrack.publish.comparisons import fingerprint, param_against, store_comparison
 from reprotrack.publish.curves import Curves
-from reprotrack.publish.judgement import fingerprint, param_against, store_comparison
 from reprotrack.publish.mirror import fact_params
 from reprotrack.publish.target import Target, reopen
+from reprotrack.report.explanation import explanation_text
 from reprotrack.report.plain import strict_json
+from reprotrack.results.comparison import Comparison
+from reprotrack.results.explanation import Explanation
 from reprotrack.schema.facts import Fact
-from reprotrack.schema.record import Record, open_record
+from reprotrack.schema.record import open_record
 from reprotrack.schema.run import read_run
 from reprotrack.store import keys
 from reprotrack.store.links import links_for
@@ -42,41 +43,26 @@ def log_comparison(comparison: Comparison) -> list[str]:
     return _on_run(folder, "verdict", store)
 
 
-def log_explanation(
-    record: Record,
-    outcome: str,
-    causes: Sequence[str],
-    json: Mapping[str, Any],
-    text: str,
-    html: str | None = None,
-    *,
-    comparison: Comparison | None = None,
-) -> list[str]:
-    """Stores an explanation on the run of `record`, the candidate. Returns warnings; never raises.
-
-    `causes` are fact ids. With `comparison`, the verdict and description are stored too, and `html` can be left out.
-    """
+def log_explanation(comparison: Comparison, explanation: Explanation) -> list[str]:
+    """Stores an explanation, with the verdict that it explains, on the candidate's run. Returns warnings."""
+    causes = ", ".join(cause.id for cause in explanation.causes)
 
     def store(target: Target) -> None:
-        if comparison:
-            store_comparison(target, comparison, dict(json), html)
-            _chart(target, comparison)
-            if causes:
-                target.add_params({param_against(keys.CAUSE_PARAM, comparison): ", ".join(causes)})
-        elif html:
-            target.store.log_text(target.run_id, html, target.artifact(keys.REPORT))
-            target.note(report=target.artifact(keys.REPORT))
-        target.store.log_text(target.run_id, strict_json(dict(json)), target.artifact("explanation.json"))
-        target.store.log_text(target.run_id, text, target.artifact("explanation.txt"))
-        target.set_tags({keys.CAUSE: ", ".join(causes) or None, keys.OUTCOME: outcome})
+        store_comparison(target, comparison, explanation)
+        _chart(target, comparison)
+        if causes:
+            target.add_params({param_against(keys.CAUSE_PARAM, comparison): causes})
+        target.store.log_text(target.run_id, strict_json(explanation), target.artifact("explanation.json"))
+        target.store.log_text(target.run_id, explanation_text(explanation), target.artifact("explanation.txt"))
+        target.set_tags({keys.CAUSE: causes or None, keys.OUTCOME: explanation.outcome})
 
-    return _on_run(record.folder, "explanation", store)
+    return _on_run(Path(comparison.candidate.folder), "explanation", store)
 
 
 def log_check(
     name: str,
     passed: bool | None,
-    json: Mapping[str, Any],
+    result: object,
     text: str,
     facts: Iterable[Fact] = (),
     *,
@@ -95,7 +81,7 @@ def log_check(
         run = store.create_run(store.experiment(), name, time.time(), {**labels, keys.DESCRIPTION: quoted}).info
         store.end_run(run.run_id, "FAILED" if passed is False else "FINISHED")
         store.log(run.run_id, params={keys.ENVIRONMENT_HASH_PARAM: environment_hash(facts), **fact_params(facts)})
-        store.log_text(run.run_id, strict_json(dict(json)), "result.json")
+        store.log_text(run.run_id, strict_json(result), "result.json")
         store.log_text(run.run_id, text, "result.txt")
         store.log_text(run.run_id, strict_json({"facts": rows}), "facts.json")
         return links_for(store.uri).run(run.experiment_id, run.run_id)

@@ -9,8 +9,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from reprotrack.capture.script_mlflow import EVENTS_FILE, HANDED_OVER, PIPE_FILE
 from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.observed.watch.mlflow_runs import EVENTS_FILE, HANDED_OVER, PIPE_FILE
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store import location
 

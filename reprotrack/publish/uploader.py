@@ -14,18 +14,18 @@ from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
-from reprotrack.publish.judge import Judge
+from reprotrack.observed.background_upload import push_command
+from reprotrack.observed.run_folder import remember
+from reprotrack.publish.live_comparison import Judge
 from reprotrack.publish.mirror import Mirror, last_change
 from reprotrack.publish.push import unfinished_uploads, upload_lock
 from reprotrack.publish.script_runs import Handover, ScriptRun, script_run, uses_mlflow
 from reprotrack.publish.target import Target, attach, reopen
-from reprotrack.publish.upload import push_command
 from reprotrack.schema.record import read_info
 from reprotrack.schema.run import read_run
 from reprotrack.schema.trace_format import trace_keys
 from reprotrack.store import keys, location
 from reprotrack.store.links import link_lines
-from reprotrack.store.local import remember
 from reprotrack.store.patience import Patience, too_slow
 from reprotrack.store.receipt import Receipt, write_receipt
 from reprotrack.store.tracking import Store, connect, warm_up

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from reprotrack.diff.result import Cell, Comparison, GrowthPoint
+from reprotrack.results.comparison import Cell, Comparison, GrowthPoint
 
 _ROWS = 40  # about; more sites than this share rows
 _BARS = 16

@@ -6,8 +6,16 @@ import shlex
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from reprotrack.diff.result import Comparison, Divergence, Location, Measurement, ReplicaMismatch, Subject, Suspect
 from reprotrack.report.comparison_json import comparison_json
+from reprotrack.results.comparison import (
+    Comparison,
+    Divergence,
+    Location,
+    Measurement,
+    ReplicaMismatch,
+    Subject,
+    Suspect,
+)
 from reprotrack.schema.sites import Form
 
 __all__ = ["change_text", "comparison_json", "comparison_text", "place_text", "size_text"]

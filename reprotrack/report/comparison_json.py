@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from reprotrack.diff.result import (
+from reprotrack.report.plain import JSON_FORMAT, jsonable
+from reprotrack.results.comparison import (
     Comparison,
     Divergence,
     GrowthPoint,
@@ -14,7 +15,6 @@ from reprotrack.diff.result import (
     Subject,
     Suspect,
 )
-from reprotrack.report.plain import JSON_FORMAT, jsonable
 
 Json = dict[str, Any]
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from reprotrack.diff.result import Comparison, Unreadable
 from reprotrack.report.comparison import count, one_line, place_text, verdict_text
 from reprotrack.report.comparison_json import comparison_json, subject_json
+from reprotrack.results.comparison import Comparison, Unreadable
 
 _WORST_FIRST = ("diverged", "unreadable", "inconclusive", "within_tolerance", "identical")
 _IDENTICAL_ROWS = 20  # more of them are counted, not listed

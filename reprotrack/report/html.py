@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from os.path import commonprefix
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jinja2
 from markupsafe import Markup, escape
 
-from reprotrack.diff.result import Comparison, Divergence, Suspect
 from reprotrack.report import charts
 from reprotrack.report.comparison import count, place_text, replica_text, size_text, verdict_text
-from reprotrack.report.plain import printable
+from reprotrack.results.comparison import Comparison, Divergence, Suspect
+from reprotrack.results.explanation import Change, Explanation
+from reprotrack.text import printable
 
 _TEXT_BYTES = 800  # of any one text, once escaped
 _VALUE = 200
@@ -41,8 +42,7 @@ class _Table:
     open: bool
 
 
-def comparison_page(comparison: Comparison, explanation: dict[str, Any] | None = None) -> str:
-    """`explanation` is the JSON of `explain`."""
+def comparison_page(comparison: Comparison, explanation: Explanation | None = None) -> str:
     first = comparison.first_divergence
     measured = comparison.nearest_measured or first
     found = measured.difference if measured else None
@@ -121,18 +121,18 @@ def _next(comparison: Comparison) -> str | None:
     return shlex.join(["reprotrack", "explain", *((a.name, b.name) if a.name != b.name else (a.id[:12], b.id[:12]))])
 
 
-def _standing(explanation: dict[str, Any] | None) -> dict[str, str]:
+def _standing(explanation: Explanation | None) -> dict[str, str]:
     """What the reruns showed of each fact."""
     if not explanation:
         return {}
-    effects = [effect for cause in explanation["causes"] for effect in cause["effects"]]
-    groups = {
-        "untested": explanation["remaining"],
-        "cleared": explanation["cleared"],
+    effects = [effect for cause in explanation.causes for effect in cause.effects]
+    groups: dict[str, Iterable[Change]] = {
+        "untested": explanation.remaining,
+        "cleared": explanation.cleared,
         "effect": effects,
-        "cause": explanation["causes"],
+        "cause": explanation.causes,
     }
-    return {change["id"]: standing for standing, changes in groups.items() for change in changes}
+    return {change.id: standing for standing, changes in groups.items() for change in changes}
 
 
 def _tables(comparison: Comparison) -> list[_Table]:

@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from reprotrack.report.audit import job_lines
-from reprotrack.report.plain import printable
+from reprotrack.text import printable
 
 # JUnit's "skipped" shows as green, and a job that could not be judged must not.
 _PROBLEMS = {"failed": "failure", "inconclusive": "error"}

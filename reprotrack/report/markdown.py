@@ -6,10 +6,11 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from reprotrack.diff.result import Comparison
 from reprotrack.report.audit import headline, job_lines, tally, worst_first
 from reprotrack.report.comparison import change_text, place_text, size_text, verdict_text
-from reprotrack.report.plain import printable
+from reprotrack.results.comparison import Comparison
+from reprotrack.results.explanation import Explanation
+from reprotrack.text import printable
 
 _LONGEST = 400  # characters of one value
 _DESCRIPTION_BYTES = 4900  # some MLflow stores take no more than 5,000 in a tag
@@ -36,20 +37,18 @@ def _change(name: str, baseline: str | None, candidate: str | None) -> str:
     return escaped(f"{name} changed" if is_file else f"{name}: {change_text(baseline, candidate)}")
 
 
-def description(
-    comparison: Comparison, explanation: dict[str, Any] | None = None, report_link: str | None = None
-) -> str:
+def description(comparison: Comparison, explanation: Explanation | None = None, report_link: str | None = None) -> str:
     """MLflow folds a description after about four lines, so the verdict, the link and the cause come first."""
     first = comparison.first_divergence
     lines = [f"**{verdict_text(comparison.verdict)}** against {escaped(comparison.baseline.name)}"]
     if report_link:
         lines[0] += f" · {_link('Open the report', report_link)}"
-    if explanation and explanation["causes"]:
-        causes = [_change(cause["id"], cause["baseline"], cause["candidate"]) for cause in explanation["causes"]]
+    if explanation and explanation.causes:
+        causes = [_change(cause.id, cause.baseline, cause.candidate) for cause in explanation.causes]
         more = f", and {len(causes) - 2} more" if len(causes) > 2 else ""
         lines.append(f"**Cause**, confirmed by reruns: {'; '.join(causes[:2])}{more}")
     elif explanation and first:
-        lines.append(f"**Reruns**: {escaped(explanation['summary'])}")
+        lines.append(f"**Reruns**: {escaped(explanation.summary)}")
     elif comparison.suspects:
         top = comparison.suspects[0]
         lines.append(f"**Top suspect**, not confirmed: {_change(top.id, top.baseline, top.candidate)}")
@@ -57,8 +56,8 @@ def description(
         lines.append(f"**First at** {escaped(place_text(first))}: {escaped(size_text(first))}")
     if comparison.verdict != "diverged" or comparison.beyond_tolerance:
         lines.append(f"**Because** {escaped(comparison.reason)}")
-    if explanation and explanation["fix"]:
-        lines.append(f"**Fix**: {escaped(explanation['fix'][0])}")
+    if explanation and explanation.fix:
+        lines.append(f"**Fix**: {escaped(explanation.fix[0])}")
     return _within("  \n", lines, _DESCRIPTION_BYTES)
 
 

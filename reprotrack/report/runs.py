@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from reprotrack.diff.result import ReplicaMismatch
 from reprotrack.facts.table import environment_hash
 from reprotrack.report.comparison import count, labelled, one_line, replica_text
 from reprotrack.report.comparison_json import replica_json
 from reprotrack.report.comparison_table import aligned
+from reprotrack.results.comparison import ReplicaMismatch
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace import Trace
 from reprotrack.schema.trace_format import ENDS_STEP, HAS_LOSS
-from reprotrack.store.summary import RunSummary
 
 _HEADLINE_FACTS = ("observed.device", "gpu.model", "cpu.model", "python.version", "package.torch", "threads.torch")
 _LISTED = 12

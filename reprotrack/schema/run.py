@@ -12,6 +12,7 @@ from reprotrack.errors import DamagedRecord
 from reprotrack.schema.sealed import read_sealed, write_sealed
 
 RUN_FILE = "run.json"
+ELSEWHERE = "elsewhere"  # in `home()`: a pointer to each run whose folder is somewhere else
 LEVELS = ("light", "default", "modules", "full")
 DEFAULT_KEEP_BYTES = 64 << 20
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from reprotrack.errors import DamagedRecord, ReprotrackError, swallowing
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema import limits
 from reprotrack.schema.files import LOCAL_FILES, SHARED_FILES
 from reprotrack.schema.record import Record, open_record
@@ -21,7 +22,6 @@ from reprotrack.schema.trace_format import TENSORS
 from reprotrack.store import keys
 from reprotrack.store.location import Folder
 from reprotrack.store.receipt import receipt_for, write_receipt
-from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import Store
 
 RECORD_BYTES = 64 << 30

@@ -7,31 +7,17 @@ import os
 from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowing
-from reprotrack.schema.run import RUN_FILE, RunInfo, home, read_run, was_abandoned
-from reprotrack.schema.sealed import read_limited, write_atomically
+from reprotrack.results.run_summary import RunSummary
+from reprotrack.schema.run import ELSEWHERE, RUN_FILE, home, read_run, was_abandoned
+from reprotrack.schema.sealed import read_limited
 from reprotrack.store.location import Folder
 from reprotrack.store.receipt import read_receipt
-from reprotrack.store.summary import RunSummary
-
-_ELSEWHERE = "elsewhere"
-
-
-def remember(folder: Path, info: RunInfo, cwd: Folder = None) -> None:
-    """Lets a run outside `home()` be found by name without asking the store."""
-    if folder.resolve().parent == (home(cwd) / "runs").resolve():
-        return
-    entry = {"folder": str(folder.resolve()), "name": info.name, "started": info.started}
-    with swallowing(OSError):
-        (home(cwd) / _ELSEWHERE).mkdir(parents=True, exist_ok=True)
-        if not os.environ.get("REPROTRACK_HOME") and not (home(cwd) / ".gitignore").exists():
-            (home(cwd) / ".gitignore").write_text("*\n")
-        write_atomically(home(cwd) / _ELSEWHERE / f"{info.id}.json", json.dumps(entry).encode())
 
 
 def local_runs(cwd: Folder = None) -> list[RunSummary]:
     """Oldest first. A remembered run whose folder is gone, or holds another run now, has no `folder`."""
     found = [summarize(path.parent) for path in (home(cwd) / "runs").glob(f"*/{RUN_FILE}")]
-    for path in (home(cwd) / _ELSEWHERE).glob("*.json"):
+    for path in (home(cwd) / ELSEWHERE).glob("*.json"):
         with swallowing(ReprotrackError, ValueError, TypeError, KeyError):
             entry = json.loads(read_limited(path, 1 << 20))
             folder = Path(entry["folder"])

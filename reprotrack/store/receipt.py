@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.sealed import read_limited, write_atomically
 from reprotrack.store import keys, location
-from reprotrack.store.summary import RunSummary
 
 RECEIPT_FILE = "mlflow.json"
 

@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record, open_record
 from reprotrack.schema.run import RUN_FILE, RunInfo, home, read_run
 from reprotrack.schema.trace_format import trace_keys
@@ -20,7 +21,6 @@ from reprotrack.store.local import local_runs
 from reprotrack.store.location import Folder
 from reprotrack.store.patience import Patience, within_patience
 from reprotrack.store.search import recorded_runs, summarize
-from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import Store, StoreError, connect, exists
 
 SHORTEST_PREFIX = 4  # anything shorter is more likely a mistyped name

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from reprotrack.errors import ReprotrackError
+from reprotrack.results.run_summary import RunSummary
 from reprotrack.store import keys, location
-from reprotrack.store.summary import RunSummary
 from reprotrack.store.tracking import Store, connect, exists
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,9 +14,11 @@ from http.client import HTTPConnection, HTTPException
 
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
+from reprotrack.launch.processes import running
 from reprotrack.schema.run import home
 from reprotrack.store import location
 from reprotrack.store.links import DEFAULT_PORT, PORT_FILE
+from reprotrack.text import last_lines_of
 
 HOST = "127.0.0.1"
 _START_SECONDS = 300
@@ -55,25 +56,22 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
         "--artifacts-destination",
         os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or os.path.abspath("mlartifacts"),
     ]
-    with tempfile.TemporaryDirectory(prefix="reprotrack-") as empty, open(os.path.join(empty, "log"), "a+b") as log:
-        server = subprocess.Popen(
-            command, cwd=empty, env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                    problem = redact_text(location.without_credentials(last, uri))
-                    raise ReprotrackError(
-                        f"the MLflow server did not start: {problem}. Try `mlflow server` to see more.", "ui-failed"
-                    )
-                time.sleep(0.2)
-            with _announced(port):
-                yield server
-        finally:
-            _stop(server)
+    with (
+        tempfile.TemporaryDirectory(prefix="reprotrack-") as empty,
+        open(os.path.join(empty, "log"), "wb") as log,
+        running(command, cwd=empty, env=environ, stdout=log, stderr=log) as server,
+    ):
+        deadline = time.monotonic() + _START_SECONDS
+        while not _answers(port):
+            if server.poll() is not None or time.monotonic() > deadline:
+                last = "".join(last_lines_of(log.name, 1))
+                problem = redact_text(location.without_credentials(last, uri))
+                raise ReprotrackError(
+                    f"the MLflow server did not start: {problem}. Try `mlflow server` to see more.", "ui-failed"
+                )
+            time.sleep(0.2)
+        with _announced(port):
+            yield server
 
 
 def _answers(port: int) -> bool:
@@ -99,15 +97,3 @@ def _announced(port: int) -> Iterator[None]:
     finally:
         with swallowing(OSError):
             note.unlink()
-
-
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    server.terminate()
-    try:
-        with swallowing(subprocess.TimeoutExpired):
-            server.wait(5)
-    finally:
-        with swallowing(OSError, AttributeError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.kill()
-        server.wait()

@@ -7,9 +7,9 @@ import pytest
 from reprotrack.audit import baselines
 from reprotrack.audit.bless import bless_run
 from reprotrack.audit.history import history
-from reprotrack.capture.launch import Launch
-from reprotrack.capture.plan import Plan
 from reprotrack.errors import ReprotrackError
+from reprotrack.launch.recorded_command import Launch
+from reprotrack.observed.plan import Plan
 from reprotrack.publish.push import push
 from reprotrack.schema.facts import Fact
 from reprotrack.store.tracking import connect
@@ -19,7 +19,8 @@ from tests.support.servers import dead_server
 
 def recorded(name):
     launch = Launch([sys.executable, "job.py"], Plan(out=name))
-    launch.run(own_group=True)
+    with open("log", "wb") as log:
+        launch.run_contained(log)
     return name
 
 

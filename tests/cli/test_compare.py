@@ -7,8 +7,8 @@ import pytest
 
 from reprotrack.publish.push import push
 from reprotrack.schema.facts import Fact
-from tests.diff.runs import INNER, changed, nudged, training
 from tests.support.commands import python, reprotrack, reprotrack_json
+from tests.support.made_up_runs import INNER, changed, nudged, training
 from tests.support.records import write_record
 
 

@@ -1,6 +1,6 @@
 from reprotrack.schema.facts import Fact
-from tests.diff.runs import PARAMETER, changed, training
 from tests.support.commands import reprotrack, reprotrack_json
+from tests.support.made_up_runs import PARAMETER, changed, training
 from tests.support.records import write_record
 
 

@@ -11,7 +11,7 @@ from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.arrays import read_arrays
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
-from tests.diff.runs import nudged
+from tests.support.made_up_runs import nudged
 
 GRID = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 

@@ -20,7 +20,7 @@ from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sealed import write_sealed
 from reprotrack.schema.trace_format import CHECKSUM, CHUNK, HEADER, ROW
-from tests.diff.runs import OUTPUT, changed, opened, training
+from tests.support.made_up_runs import OUTPUT, changed, opened, training
 
 FACTS = [Fact("arg.lr", "config", "0.1", changes=((2, "0.2"),), detail={"typed": "[]"})]
 FILES = {"code.train.py": "import torch\nprint(torch.rand(1))\n", "file.c.yaml": "lr: 0.1\n"}

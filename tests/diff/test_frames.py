@@ -5,7 +5,7 @@ from reprotrack.diff import frames
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
 from reprotrack.schema.facts import Fact
-from tests.diff.runs import LOSS, changed, nudged, opened, training
+from tests.support.made_up_runs import LOSS, changed, nudged, opened, training
 
 
 def test_a_record_as_frames():

@@ -9,7 +9,7 @@ from reprotrack.report.comparison import comparison_json, comparison_text
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.sites import Site
 from reprotrack.schema.trace_writer import TraceWriter
-from tests.diff.runs import GRADIENT, INIT, INNER, INPUT, LOSS, PARAMETER, changed, nudged, opened, training
+from tests.support.made_up_runs import GRADIENT, INIT, INNER, INPUT, LOSS, PARAMETER, changed, nudged, opened, training
 
 CPU = Fact("observed.device", "config", "cpu")
 SCRIPT = """

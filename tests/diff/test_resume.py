@@ -1,12 +1,12 @@
 import pytest
 
 from reprotrack.diff.compare import compare_records
-from reprotrack.replay.explain import explain_records
-from reprotrack.replay.result import Budget
+from reprotrack.explainer.explain import explain_records
 from reprotrack.report.comparison import comparison_text
+from reprotrack.results.explanation import Budget
 from reprotrack.schema.record import open_record
-from tests.diff.runs import INIT, INPUT, PARAMETER, changed, compare, training
 from tests.support.commands import python
+from tests.support.made_up_runs import INIT, INPUT, PARAMETER, changed, compare, training
 
 SCRIPT = """
 import torch, reprotrack
@@ -88,7 +88,7 @@ def test_what_every_restart_changes_is_no_suspect(runs, state):
 
 def test_explain_finds_no_cause_in_a_faithful_restart(runs):
     found = explain_records(runs("whole"), runs("nothing"), confirm=lambda proposal: False)
-    assert (found.outcome, found.trials) == ("unexplained", ())
+    assert (found.outcome, found.trials) == ("unexplained", 0)
     assert found.fix[0].endswith("--resumed")
 
 

@@ -12,7 +12,7 @@ from reprotrack.schema.record import open_record
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import JUDGED_PHASES, Site
 from reprotrack.schema.trace_writer import TraceWriter
-from tests.diff.runs import (
+from tests.support.made_up_runs import (
     GRADIENT,
     INIT,
     INNER,

@@ -1,7 +1,7 @@
 import pytest
 
-from reprotrack.facts.settings import SETTINGS
 from reprotrack.facts.table import describe, environment_hash, is_listed_variable
+from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.schema.facts import Fact
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES
-from reprotrack.numerics.tensors import tensor_difference
 from reprotrack.numerics.ulp import difference, distances, to_float64
+from reprotrack.observed.torch.tensors import tensor_difference
 
 NARROW = [name for name, d in DTYPES.items() if d.kind == "float" and d.itemsize <= 2]
 
@@ -104,7 +104,7 @@ def test_the_kernel_agrees_over_the_whole_range_of_16_bit_values(dtype):
 
 @pytest.mark.cuda
 def test_many_pairs_share_launches():
-    from reprotrack.numerics.cuda.differences import Differences
+    from reprotrack.observed.torch.cuda.differences import Differences
 
     ones = [torch.ones(100 * count + 1, device="cuda") for count in range(70)]
     pairs = [(a, (a.view(torch.int32) + count).view(torch.float32)) for count, a in enumerate(ones)]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from reprotrack.schema.facts import Fact
-from tests.diff.runs import INNER, LOSS, changed, nudged, training
 from tests.support.commands import reprotrack_json
+from tests.support.made_up_runs import INNER, LOSS, changed, nudged, training
 from tests.support.records import write_record
 from tests.support.shapes import breaks
 

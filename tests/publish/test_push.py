@@ -11,6 +11,7 @@ from reprotrack.facts.table import environment_hash
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.publish.push import push
 from reprotrack.publish.results import log_check, log_comparison, log_explanation
+from reprotrack.results.explanation import Cause, Explanation
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.files import keep_file
 from reprotrack.schema.record import open_record
@@ -180,7 +181,8 @@ def test_a_later_comparison_and_explanation_land_on_the_candidate():
     assert stored_run(run_id).data.tags[keys.VERDICT] == "diverged"
     assert history(run_id, keys.DIFFERING_STEPS)[-1] == (4, 1)
 
-    assert log_explanation(new, "confirmed", ["config.optim.lr"], {"trials": 3}, "text", "<p>reruns</p>") == []
+    causes = (Cause("config.optim.lr", "config", "a", "c"),)
+    assert log_explanation(comparison, Explanation("confirmed", "It is the rate.", "a", "c", causes)) == []
     push(new.folder)
     log_comparison(compare_records(base, new, tolerance=Tolerance(ulp=1)))
     assert stored_run(run_id).data.tags[keys.CAUSE] == "config.optim.lr"

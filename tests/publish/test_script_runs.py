@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from reprotrack.capture.script_mlflow import EVENTS_FILE, watch_script_runs
+from reprotrack.observed.watch.mlflow_runs import EVENTS_FILE, watch_script_runs
 from reprotrack.publish.push import push
 from reprotrack.publish.script_runs import script_run
 from reprotrack.schema.record import open_record

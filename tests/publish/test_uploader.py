@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from reprotrack.observed.background_upload import BackgroundUpload
 from reprotrack.publish.push import push
-from reprotrack.publish.upload import Upload
 from reprotrack.store import keys
 from tests.support.commands import environment, write
 from tests.support.live import LiveRun
@@ -103,7 +103,7 @@ def test_with_the_server_down_the_verdict_still_comes_and_no_process_stays():
 
 def test_sixteen_runs_at_once_on_a_fresh_store_all_arrive(tmp_path):
     environ = environment({"XDG_CACHE_HOME": tmp_path / "empty cache"})
-    uploads = [Upload(run_folder(f"run{number}", 20), environ=environ) for number in range(16)]
+    uploads = [BackgroundUpload(run_folder(f"run{number}", 20), environ=environ) for number in range(16)]
     for upload in uploads:
         upload.start()
     told = [line for upload in uploads for line in upload.finish()]

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from reprotrack.audit.result import Audit, Blessing, JobResult, Key, audit_json
 from reprotrack.diff.compare import compare_records
 from reprotrack.report.audit import audit_text
 from reprotrack.report.junit import junit_xml
 from reprotrack.report.markdown import audit_markdown, description, escaped
+from reprotrack.results.audit import Audit, Blessing, JobResult, Key, audit_json
+from reprotrack.results.explanation import Explanation
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sites import Site
@@ -88,4 +89,4 @@ def test_a_description_leads_with_the_verdict_and_the_link():
 
     long = replace(comparison, verdict="inconclusive", reason="<" * 9999)
     long = replace(long, baseline=replace(long.baseline, name="<" * 9999))
-    assert len(description(long, {"causes": [], "summary": "<" * 9999, "fix": ["<" * 9999]}).encode()) <= 5000
+    assert len(description(long, Explanation("unexplained", "<" * 9999, "a", "b", fix=("<" * 9999,))).encode()) <= 5000

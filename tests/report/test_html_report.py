@@ -7,11 +7,20 @@ import numpy as np
 
 from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.result import Cell, SiteMap, Suspect
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.replay.result import Cause, Change, Explanation, Noise, Operator, Trial, Untested, explanation_json
 from reprotrack.report import charts
 from reprotrack.report.html import comparison_page
+from reprotrack.results.comparison import Cell, SiteMap, Suspect
+from reprotrack.results.explanation import (
+    Cause,
+    Change,
+    Explanation,
+    Noise,
+    Operator,
+    OperatorSide,
+    Trial,
+    Untested,
+)
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.run import Note
@@ -46,22 +55,22 @@ def diverged():
 
 def explained(text="x"):
     change = Change(f"env.{text}", "environment", text, None)
-    operator = Operator(3, "output", (text, "aten.mm"), text, text, True, (text,), ((text,), ()), 8, 2, 1, 0.1, 0.1)
-    return explanation_json(
-        Explanation(
-            "confirmed",
-            text,
-            text,
-            text,
-            causes=(Cause("config.optim.lr", "config", "0.01", text, (change,), 3),),
-            cleared=(change,),
-            remaining=(Untested(text, "data", text, text, text),),
-            trials=(Trial(1, "search", "candidate", (text,), 3, text),),
-            noise=Noise("candidate", 5, text, text, "kernel", text, (text,)),
-            operator=replace(operator, nearer="baseline"),
-            fix=(text,),
-            notes=(text,),
-        )
+    sides = OperatorSide(text, (text,)), OperatorSide("aten.mm")
+    operator = Operator(3, "output", *sides, text, text, True, (text,), 8, 2, 1, 0.1, 0.1)
+    return Explanation(
+        "confirmed",
+        text,
+        text,
+        text,
+        causes=(Cause("config.optim.lr", "config", "0.01", text, (change,), 3),),
+        cleared=(change,),
+        remaining=(Untested(text, "data", text, text, text),),
+        trials=1,
+        trial_log=(Trial(1, "search", "candidate", (text,), 3, text),),
+        noise=Noise("candidate", 5, text, text, "kernel", text, (text,)),
+        operator=replace(operator, nearer="baseline"),
+        fix=(text,),
+        notes=(text,),
     )
 
 
@@ -162,7 +171,9 @@ def test_no_amount_of_text_or_sites_takes_the_page_past_two_megabytes():
     cells = tuple(tuple(Cell("differs", 10**18 + step) for step in range(96)) for _ in sites)
     comparison = replace(with_text_everywhere(text, 2000), site_map=SiteMap(sites, tuple(range(96)), cells))
     comparison = replace(comparison, differing_sites=comparison.differing_sites * 1000)
-    explanation = {key: value * 500 if isinstance(value, list) else value for key, value in explained(text).items()}
+    explanation = Explanation(
+        **{key: value * 500 if isinstance(value, tuple) else value for key, value in vars(explained(text)).items()}
+    )
     size = len(comparison_page(comparison, explanation).encode())  # not in the assert, which would print its arguments
     assert size < TWO_MEGABYTES
 

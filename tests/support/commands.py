@@ -1,12 +1,21 @@
-"""Running reprotrack and Python as a user would: in a subprocess, in the test's scratch folder."""
+"""Running reprotrack and Python in the test's scratch folder.
 
+A user's script always gets a process of its own. Commands that judge or read runs are called in this process, through
+the same entry point, which saves importing MLflow each time. `reprotrack_process` is for a test that needs a real one.
+"""
+
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
+from reprotrack import cli
+from reprotrack.facts import redact
 from tests.support.shapes import breaks
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,8 +43,32 @@ def python(*args, env=None, cwd=None, code=0, input="", timeout=600):
     return done
 
 
-def reprotrack(*args, **options):
+def reprotrack_process(*args, **options):
     return python("-m", "reprotrack", *args, **options)
+
+
+def reprotrack(*args, env=None, cwd=None, code=0, input=""):
+    """Asserts the exit code, unless `code` is None."""
+    if args[:1] == ("run",):  # it hands its terminal and signals to the script
+        return reprotrack_process(*args, env=env, cwd=cwd, code=code, input=input)
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, environment(env), clear=True),
+        mock.patch.object(sys, "stdin", io.StringIO(input)),
+        secrets_forgotten(),
+        contextlib.chdir(cwd or "."),
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+    ):
+        exit_code = cli.exit_code_of([str(arg) for arg in args])
+    done = subprocess.CompletedProcess(args, exit_code, stdout.getvalue(), stderr.getvalue())
+    assert code is None or exit_code == code, f"exit {exit_code}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def secrets_forgotten():
+    """A new process knows no secret that an earlier one met, so neither may a command or a test in this one."""
+    return mock.patch.dict(redact._learned, clear=True)
 
 
 def reprotrack_json(*args, code=None, **options):
@@ -48,7 +81,9 @@ def reprotrack_json(*args, code=None, **options):
 
 def record(out, *python_args, options=(), **kwargs):
     """Records `python ARGS` into the folder `out`, without MLflow."""
-    return reprotrack("run", "--no-mlflow", "--out", out, *options, "--", sys.executable, *python_args, **kwargs)
+    return reprotrack_process(
+        "run", "--no-mlflow", "--out", out, *options, "--", sys.executable, *python_args, **kwargs
+    )
 
 
 def write(name, text):

@@ -11,7 +11,7 @@ import psutil
 
 from reprotrack import __version__
 from reprotrack.numerics.digest import digest_bytes
-from reprotrack.publish.upload import Upload
+from reprotrack.observed.background_upload import BackgroundUpload
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.run import RunInfo, home, new_run_id, write_run
 from reprotrack.schema.sites import Form
@@ -42,7 +42,7 @@ class LiveRun:
         write_facts(facts_path(self.folder, "0"), [Fact("config.optim.lr", "config", "0.1")])
         self.warnings, self._off, self._step = [], off, 0
         self._writer = TraceWriter(self.folder, "0", self.info.id)
-        self.upload = Upload(self.folder, environ=environment(env), mlflow=mlflow, warn=self.warnings.append)
+        self.upload = BackgroundUpload(self.folder, environ=environment(env), mlflow=mlflow, warn=self.warnings.append)
         self.upload.start()
 
     def train(self, count):

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from reprotrack.checks.soak.plan import TOLERANCE, Flip, Sizes
 from reprotrack.models.revblock import Halves, RevStack
-from reprotrack.numerics.tensors import DigestQueue
+from reprotrack.observed.torch.tensors import DigestQueue
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from reprotrack.checks.soak.plan import CPU, RERUNS, TOLERANCE, TRIPS_PER_ROUND,
 from reprotrack.checks.soak.result import Fault, FaultKind, first_difference
 from reprotrack.checks.soak.trip import Trip, Workload, make_deterministic
 from reprotrack.errors import ReprotrackError
-from reprotrack.numerics.tensors import tensor_difference
+from reprotrack.observed.torch.tensors import tensor_difference
 
 # Tensors of the input's size that are alive at once: at the least, and with room for convolution workspaces and reruns.
 _FEWEST_TENSORS, _AMPLE_TENSORS = 7, 14

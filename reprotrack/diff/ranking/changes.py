@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reprotrack.diff.ranking.contents import KeyChange, changed_keys, changed_lines, decode, read_keys
-from reprotrack.diff.result import Suspect
 from reprotrack.facts.table import Kind, describe
+from reprotrack.results.comparison import Suspect
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.files import SHARED_FILES
 from reprotrack.schema.record import Record

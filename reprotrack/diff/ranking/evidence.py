@@ -11,9 +11,9 @@ import numpy as np
 from reprotrack.diff.align import StepPair, TracePair
 from reprotrack.diff.context import Generator, Rate, differing_generators, differing_options, differing_rate
 from reprotrack.diff.measure import kept_values
-from reprotrack.diff.result import Divergence, Gap
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.ulp import to_float64
+from reprotrack.results.comparison import Divergence, Gap
 from reprotrack.schema.record import Record
 
 Size = Literal["dtype", "shape", "rounding", "precision", "gross", "unknown"]

@@ -10,7 +10,7 @@ from reprotrack.diff.ranking.evidence import Evidence
 from reprotrack.diff.ranking.reading import Reader
 from reprotrack.diff.ranking.roles import words_of
 from reprotrack.diff.ranking.weighing import ACTS_THROUGH, Scales, Weight
-from reprotrack.diff.result import Suspect
+from reprotrack.results.comparison import Suspect
 from reprotrack.schema.record import Record
 
 _LINKED = 60  # the best this many are searched for roots and echoes

@@ -1,0 +1,66 @@
+"""Proving a cause from Python."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from reprotrack.api.runs import Ref, open_run, warn
+from reprotrack.errors import ReprotrackError
+from reprotrack.publish.explaining import explain_and_store
+from reprotrack.report.explanation import explanation_text, proposal_text
+from reprotrack.report.plain import JSON_FORMAT, jsonable
+from reprotrack.results import explanation as result
+from reprotrack.results.explanation import Budget, Proposal
+from reprotrack.text import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Explanation:
+    """What `explain` found. It prints as `reprotrack explain` does."""
+
+    def __init__(self, found: result.Explanation) -> None:
+        self._found = found
+        self.outcome: str = found.outcome
+        self.trials: int = found.trials
+
+    @property
+    def causes(self) -> pd.DataFrame:
+        """Empty unless the outcome is "confirmed"."""
+        import pandas as pd
+
+        return pd.DataFrame(jsonable(self._found.causes), columns=["id", "category", "baseline", "candidate"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `reprotrack explain --json` prints."""
+        return {"format": JSON_FORMAT, **jsonable(self._found)}
+
+    def __repr__(self) -> str:
+        return printable(explanation_text(self._found))
+
+
+def explain(
+    baseline: Ref,
+    candidate: Ref,
+    *,
+    yes: bool = False,
+    max_trials: int = Budget.trials,
+    max_seconds: float = Budget.seconds,
+) -> Explanation:
+    """Proves the cause of a divergence by rerunning, and stores the answer on the candidate's MLflow run.
+
+    A record may come from anyone, so without `yes=True` nothing runs: the error shows what would.
+    """
+
+    def confirm(proposal: Proposal) -> bool:
+        if not yes:
+            what = printable(proposal_text(proposal))
+            raise ReprotrackError(f"{what}\nPass yes=True if you trust both records.", "not-confirmed")
+        return True
+
+    if not (max_trials >= 1 and max_seconds > 0):
+        raise ReprotrackError(f"{max_trials} trials in {max_seconds} s is no budget. Raise both above 0.", "bad-option")
+    budget = Budget(max_trials, max_seconds)
+    found = explain_and_store(open_run(baseline), open_run(candidate), confirm=confirm, warn=warn, budget=budget)
+    return Explanation(found)

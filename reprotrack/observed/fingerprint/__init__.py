@@ -1,0 +1,1 @@
+"""Turns what the watchers saw, and what is loaded, into facts."""

@@ -1,0 +1,117 @@
+"""Whose file is this, and who is calling: the user, a library, Python, or reprotrack.
+
+Some of our modules stand between the script and what it calls, such as the wrapper around `Module._call_impl`. Each
+says so with the global `FORWARDS_CALLS = True`. Its frames are looked through, since the work is the caller's. Any
+other frame of ours means that reprotrack itself is at work.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import reprotrack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+FORWARDS_CALLS = True
+
+_OURS = os.path.join(os.path.abspath(reprotrack.__path__[0]), "")
+_PLUGIN = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "hydra_plugins", "reprotrack")
+_OBSERVING = os.path.join(os.path.dirname(os.path.abspath(__file__)), "")
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_SITE = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_SYSTEM = (
+    *(f"/{name}/" for name in ("proc", "sys", "etc", "lib", "lib64", "bin", "run/secrets", "var/run")),
+    *(f"/usr/{place}{name}" for place in ("", "local/") for name in ("lib", "share/", "bin/", "include/", "cuda")),
+    *(
+        os.path.join(prefix, name)
+        for prefix in {sys.prefix, sys.base_prefix}
+        for name in ("bin/", "lib/", "lib64/", "share/", "conda-meta/", "Scripts\\", "pyvenv.cfg")
+    ),
+)
+_GENERATED = tuple(
+    os.sep + name.replace("/", os.sep)
+    for name in ("__pycache__/", ".git/", "torchinductor_", ".triton/", ".cupy/", "ipykernel_", "_remote_module_")
+)
+
+
+def is_installed(path: str) -> bool:
+    """A quick test for the thousands of files that importing torch opens."""
+    return _SITE[0] in path or _SITE[1] in path or path.startswith(_STDLIB)
+
+
+def origin(path: str) -> str:
+    """For an absolute path or a code object's file name: "user", "library", "python" or "reprotrack"."""
+    if path.startswith((_OURS, _PLUGIN)):
+        return "reprotrack"
+    if _SITE[0] in path or _SITE[1] in path:
+        return "library"
+    if path.startswith((_STDLIB, "<frozen ")):
+        return "python"
+    if path.startswith(_SYSTEM) or any(part in path for part in _GENERATED):
+        return "library"
+    return "user"
+
+
+def installed_name(path: str) -> str:
+    """The part of a library's path below site-packages, with forward slashes; else empty."""
+    for site in _SITE:
+        if site in path:
+            return path.rpartition(site)[2].replace(os.sep, "/")
+    return ""
+
+
+def _forwards(frame: FrameType) -> bool:
+    return "FORWARDS_CALLS" in frame.f_globals
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether a frame belongs to the code that observes. The example models, which scripts train, do not."""
+    return frame.f_code.co_filename.startswith(_OBSERVING)
+
+
+def reprotrack_is_at_work() -> bool:
+    """Whether what runs now was called by our own code, and not by the script through one of our wrappers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (_forwards(frame) or not is_ours(frame)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame of the user's own files. Code without a file, such as a dataclass's, has no line to show."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (file_of(frame).startswith("<") or origin(file_of(frame)) != "user"):
+        frame = frame.f_back
+    return frame
+
+
+def caller() -> FrameType | None:
+    """The innermost frame that is neither the standard library's nor a hook's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not _forwards(frame) and origin(frame.f_code.co_filename) != "python":
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def direct_caller(*through: str) -> FrameType | None:
+    """The innermost frame that is neither a hook's nor in one of the modules named."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (frame.f_globals.get("__name__") in through or _forwards(frame)):
+        frame = frame.f_back
+    return frame
+
+
+def file_of(frame: FrameType | None) -> str:
+    return "<frozen nobody>" if frame is None else frame.f_code.co_filename
+
+
+def shown_path(path: str, cwd: str) -> str:
+    """Relative where it lies under `cwd`, so that two checkouts give the same ids."""
+    inside = cwd.rstrip(os.sep) + os.sep
+    return "." if path == cwd else path.removeprefix(inside).replace(os.sep, "/")

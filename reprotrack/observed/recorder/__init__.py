@@ -1,0 +1,1 @@
+"""Turns module calls, backward passes and optimizer steps into a trace."""

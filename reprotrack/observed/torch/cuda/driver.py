@@ -1,0 +1,116 @@
+"""Loads and launches kernels through the CUDA driver, which torch has already loaded and started."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+
+from reprotrack.observed.torch.cuda.cubins import NoKernels, cubin
+
+THREADS = 256
+
+_CONFIG = struct.Struct("@7IPPI")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
+_PORTABLE_AND_MAPPED = 3
+_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise NoKernels(f"the NVIDIA driver cannot be loaded: {error}") from None
+    if not hasattr(library, "cuLaunchKernelEx"):
+        raise NoKernels("the NVIDIA driver is older than CUDA 12")
+    return library
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := getattr(_library(), name)(*arguments):
+        text = c_char_p()
+        _library().cuGetErrorName(code, byref(text))
+        raise NoKernels(f"{name} failed with {(text.value or b'').decode() or code}")
+
+
+class Device:
+    """One GPU's primary context, which is the one that torch uses."""
+
+    def __init__(self, index: int) -> None:
+        self._handle, self._context = c_int(), c_void_p()
+        _call("cuDeviceGet", byref(self._handle), index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._context), self._handle)
+        self.multiprocessors = self._attribute(_MULTIPROCESSORS)
+        self._modules: dict[str, c_void_p] = {}
+        count = c_int()
+        _call("cuDeviceGetCount", byref(count))
+        self.alone = count.value == 1
+
+    def _attribute(self, number: int) -> int:
+        value = c_int()
+        _call("cuDeviceGetAttribute", byref(value), number, self._handle)
+        return value.value
+
+    def is_current(self) -> bool:
+        context = c_void_p()
+        _library().cuCtxGetCurrent(byref(context))
+        return context.value == self._context.value
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def function(self, source: str, name: str) -> c_void_p:
+        with self.current():
+            if source not in self._modules:
+                module = c_void_p()
+                image = cubin(source, f"{self._attribute(_MAJOR)}{self._attribute(_MINOR)}")
+                _call("cuModuleLoadData", byref(module), image)
+                self._modules[source] = module
+            function = c_void_p()
+            _call("cuModuleGetFunction", byref(function), self._modules[source], name.encode())
+        return function
+
+    def pinned(self, size: int) -> int:
+        """The address of host memory that every GPU can write to."""
+        address = c_void_p()
+        with self.current():
+            _call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
+        return address.value or 0
+
+    def synchronize(self) -> None:
+        with self.current():
+            _call("cuCtxSynchronize")
+
+
+@cache
+def device(index: int) -> Device:
+    return Device(index)
+
+
+class Kernel:
+    """A kernel whose one argument is a struct. Fill `argument`, then launch; the driver copies it at once."""
+
+    def __init__(self, index: int, source: str, name: str) -> None:
+        self._device = device(index)
+        self.argument = ctypes.create_string_buffer(4096)
+        self._config = ctypes.create_string_buffer(64)
+        parameters = (c_void_p * 1)(ctypes.addressof(self.argument))
+        self._arguments = self._config, self._device.function(source, name), parameters, None
+        self._launch = _library().cuLaunchKernelEx
+
+    def launch(self, stream: int, blocks: int, rows: int = 1) -> None:
+        _CONFIG.pack_into(self._config, 0, blocks, rows, 1, THREADS, 1, 1, 0, stream, 0, 0)
+        # A thread that has not used CUDA yet has no context, which fails the first try.
+        if (self._device.alone or self._device.is_current()) and not self._launch(*self._arguments):
+            return
+        with self._device.current():
+            _call("cuLaunchKernelEx", *self._arguments)

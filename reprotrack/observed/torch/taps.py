@@ -1,0 +1,88 @@
+"""All that can be worked out once about digesting a site's tensors, so that the hot path only looks it up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from reprotrack.numerics.digest import LEAF, form_seed, leaf_count, padding
+from reprotrack.numerics.dtypes import DTYPES
+from reprotrack.schema.sites import Form, Site, sample_stride
+from reprotrack.schema.trace_writer import Slot
+
+SAMPLE = 1024  # elements kept of a tensor that is too large to keep whole
+
+_CACHED_FORMS = 512
+_CODES: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
+
+
+class DigestPlan(Slot):
+    __slots__ = (
+        "dtype",
+        "itemsize",
+        "keep_count",
+        "keep_size",
+        "keep_stride",
+        "leaves",
+        "leaves_size",
+        "padding",
+        "seed",
+        "shape",
+        "size",
+        "tiny",
+    )
+
+    def __init__(self, site: Site, form: Form, itemsize: int, whole_limit: int) -> None:
+        super().__init__(site, form)
+        self.shape = form.shape
+        self.dtype: object = None  # the torch dtype, set only where a tensor's memory holds just its values
+        self.itemsize = itemsize
+        self.size = form.numel * itemsize
+        self.seed = form_seed(*form)
+        self.leaves = leaf_count(self.size)
+        self.leaves_size = 8 * self.leaves + 15 & -16
+        self.keep_count = form.numel if self.size <= whole_limit else min(form.numel, SAMPLE)
+        if form.dtype not in DTYPES:
+            self.keep_count = 0
+        self.keep_stride = sample_stride(form.numel, self.keep_count) if self.keep_count else 1
+        self.keep_size = self.keep_count * itemsize
+        # Small enough that copying it out, padded, is the quickest way to hash it.
+        self.tiny = 0 < self.size <= LEAF // 4 and self.keep_size == self.size
+        self.padding = padding(self.size) if self.tiny else b""
+
+    def keep(self, data: memoryview) -> bytes:
+        """The kept part of a tensor's row-major bytes."""
+        if self.keep_stride == 1:
+            return bytes(data[: self.keep_size])
+        if self.itemsize in _CODES:
+            return data.cast(_CODES[self.itemsize])[:: self.keep_stride][: self.keep_count].tobytes()
+        starts = range(0, self.size, self.keep_stride * self.itemsize)[: self.keep_count]
+        return b"".join(data[start : start + self.itemsize] for start in starts)
+
+
+_NONE = DigestPlan(Site("", ""), Form("", (-1,)), 0, 0)
+
+
+class Tap:
+    """A site at which tensors turn up again and again, mostly in the form that they had last time."""
+
+    __slots__ = ("_parts", "_recipes", "last", "site")
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.last = _NONE
+        self._recipes: dict[Form, DigestPlan] = {}
+        self._parts: dict[str, Tap] = {}
+
+    def recipe(self, form: Form, itemsize: int, whole_limit: int) -> DigestPlan:
+        if form not in self._recipes:
+            if len(self._recipes) >= _CACHED_FORMS:
+                self._recipes.clear()
+            self._recipes[form] = DigestPlan(self.site, form, itemsize, whole_limit)
+        self.last = self._recipes[form]
+        return self.last
+
+    def part(self, path: str) -> Tap:
+        """The tap of something nested in this site's value."""
+        if path not in self._parts:
+            self._parts[path] = Tap(self.site._replace(path=self.site.path + path))
+        return self._parts[path]

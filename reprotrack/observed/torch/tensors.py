@@ -1,0 +1,100 @@
+"""Digests and ULP statistics of torch tensors, for callers other than the recorder. Never imports torch."""
+
+from __future__ import annotations
+
+import struct
+import sys
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from xxhash import xxh3_64_intdigest
+
+from reprotrack.errors import swallowing
+from reprotrack.numerics.difference import Difference
+from reprotrack.observed.torch.digester import Digester, Entries, memory
+from reprotrack.observed.torch.taps import Tap
+from reprotrack.schema.run import Note
+from reprotrack.schema.sites import Site
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_local = threading.local()
+
+
+class Digests:
+    """Digests that a GPU may still be working on."""
+
+    def __init__(self, digester: Digester, entries: Entries, count: int) -> None:
+        self._digester, self._entries, self._count = digester, entries, count
+
+    def ready(self) -> bool:
+        return self._digester.settle(self._entries)
+
+    def result(self) -> list[int]:
+        """One number a tensor. A tensor of several parts, such as a sparse one, gets a hash of their digests."""
+        if not self.ready():
+            self._digester.synchronize()
+            if not self.ready():
+                raise RuntimeError("the GPU finished without writing a digest")
+        parts: list[list[int]] = [[] for _ in range(self._count)]
+        for recipe, digest in zip(self._entries[::3], self._entries[1::3], strict=True):
+            parts[int(recipe.site.name)].append(digest)
+        return [
+            some[0] if len(some) == 1 else xxh3_64_intdigest(struct.pack(f"<{len(some)}Q", *some)) for some in parts
+        ]
+
+
+class DigestQueue:
+    """For one thread. `notes` says what was slow or could not be read."""
+
+    def __init__(self) -> None:
+        self.notes: set[Note] = set()
+        self._digester = Digester(tell=self.notes.add)
+        self._digester.use_torch(sys.modules["torch"])
+        self._taps: list[Tap] = []
+
+    def submit(self, tensors: Sequence[Tensor]) -> Digests:
+        """Queues the work on the current stream without waiting. The tensors may be freed or overwritten at once."""
+        self._taps += [Tap(Site("watch", str(number))) for number in range(len(self._taps), len(tensors))]
+        entries: Entries = []
+        self._digester.digest(zip(self._taps, tensors, strict=False), False, entries)
+        return Digests(self._digester, entries, len(tensors))
+
+
+def digest_tensors(tensors: Sequence[Tensor]) -> list[int]:
+    if not hasattr(_local, "queue"):
+        _local.queue = DigestQueue()
+    return _local.queue.submit(tensors).result()
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def tensor_bytes(tensor: Tensor) -> bytes:
+    """A dense tensor's values in row-major order."""
+    host = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    return bytes(memory(host.data_ptr(), host.nbytes)) if host.nbytes else b""
+
+
+def tensor_difference(baseline: Tensor, candidate: Tensor) -> Difference:
+    """For dense tensors of one shape. Floats that share a GPU are compared there, and then have no histogram."""
+    if baseline.shape != candidate.shape:
+        raise ValueError(f"cannot compare shapes {tuple(baseline.shape)} and {tuple(candidate.shape)}")
+    if baseline.is_cuda and (baseline.device, baseline.dtype) == (candidate.device, candidate.dtype):
+        from reprotrack.observed.torch.cuda.cubins import NoKernels
+        from reprotrack.observed.torch.cuda.differences import DTYPES, Differences
+
+        torch = sys.modules["torch"]
+        a, b = (tensor.detach().resolve_conj().resolve_neg() for tensor in (baseline, candidate))
+        if a.is_complex():
+            a, b = torch.view_as_real(a), torch.view_as_real(b)
+        if dtype_name(a) in DTYPES:
+            with swallowing(NoKernels):
+                return Differences(torch, [(a, b)], dtype_name(a)).result()[0]
+    from reprotrack.numerics.ulp import difference
+
+    left, right = tensor_bytes(baseline), tensor_bytes(candidate)
+    return difference(left, right, dtype_name(baseline), candidate_dtype=dtype_name(candidate))

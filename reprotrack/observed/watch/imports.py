@@ -1,0 +1,37 @@
+"""The modules that run, in the order in which they start."""
+
+from __future__ import annotations
+
+import os
+
+from reprotrack.observed.origins import caller, file_of, installed_name, is_installed, origin
+
+FORWARDS_CALLS = True  # see origins.py
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+
+    from reprotrack.observed.watch.deferred import DeferredPatches
+    from reprotrack.observed.watch.files import FileWatcher
+
+
+class ImportWatcher:
+    """Listens to `exec`, since the `import` event misses importlib.import_module and runpy."""
+
+    def __init__(self, patches: DeferredPatches, files: FileWatcher) -> None:
+        self.started: dict[str, bool] = {}  # file: whether the user's own code imported it
+        self._files = files
+        patches.listen("exec", self._on_exec)
+
+    def _on_exec(self, code: CodeType) -> None:
+        path = code.co_filename
+        if path.startswith("<"):
+            return
+        if is_installed(path):
+            name = installed_name(path)
+            if name and "/" not in name.removesuffix("/__init__.py"):
+                self.started.setdefault(path, origin(file_of(caller())) == "user")
+        elif origin(path := os.path.abspath(path)) == "user":
+            self._files.add_quietly(path, source=True)
+            self.started.setdefault(path, True)

@@ -1,0 +1,1 @@
+"""What the commands find, as frozen values. report/ renders them."""

@@ -1,0 +1,30 @@
+"""Other people's text, made fit to show. Needs only the standard library."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TAIL_BYTES = 64 << 10
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name in a record cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def last_lines(output: bytes, count: int) -> list[str]:
+    """The end of what a process printed, without blank lines. It may hold secrets."""
+    lines = output.decode(errors="replace").split("\n")
+    # A progress bar redraws its line; only the last drawing counts.
+    drawn = [line.rstrip().rpartition("\r")[2] for line in lines]
+    return [line for line in drawn if line][-count:]
+
+
+def last_lines_of(log: str | os.PathLike[str], count: int) -> list[str]:
+    """The same for a file of any size."""
+    with open(log, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _TAIL_BYTES))
+        return last_lines(file.read(), count)

@@ -1,0 +1,209 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from reprotrack.trials.recipe import Recipe, Source
+from reprotrack.trials.shield import enter
+from reprotrack.trials.shield.choice import prepare, remove_tree
+from tests.support.commands import ROOT, write
+from tests.support.scenes import causes, explain, run, script
+from tests.support.servers import mlflow_server
+
+SHIELDS = ["mounts", "landlock", "python"]
+
+# Prints what it sees, which must be the same behind a shield as without one.
+CHORES = """
+import glob, os, pathlib, shutil, sqlite3, sys, tempfile
+outside = pathlib.Path(sys.argv[1])
+def attempt(action, *args):
+    try:
+        action(*args)
+    except OSError as error:
+        print(type(error).__name__)
+open("log.txt", "a").write("more")
+outside.joinpath("best.txt").write_text("new")
+with open("patch.bin", "r+b") as file:
+    file.write(b"X")
+os.rename("last.txt", "previous.txt")
+with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
+    file.write("fresh")
+os.replace(file.name, "last.txt")
+shutil.rmtree("out")
+os.makedirs("out/deep")
+shutil.copy2("log.txt", "out/deep")
+shutil.move("tree", "moved")
+open("link.txt", "w").write("through the link")
+os.symlink("out/deep", "latest")
+os.chmod("last.txt", 0o600)
+os.remove("gone.txt")
+attempt(os.remove, "gone.txt"), attempt(os.mkdir, "out"), attempt(os.rmdir, "moved"), attempt(open, "log.txt", "x")
+attempt(open, "nowhere/file", "w")
+with sqlite3.connect("notes.db") as database:
+    database.execute("create table if not exists notes (text)")
+    database.execute("insert into notes values ('one')")
+    print(database.execute("select count(*) from notes").fetchall())
+os.chdir("latest")
+open("here.txt", "w").write(open("../../log.txt").read())
+print(os.path.relpath(os.getcwd(), outside))
+os.chdir("../..")
+for path in sorted(glob.glob("**", recursive=True)) + [outside / "best.txt", outside / "target.txt"]:
+    print(os.path.relpath(path), os.path.isfile(path) and not str(path).endswith(".db") and open(path).read())
+"""
+REDIRECT = """
+import json, sys
+sys.path.insert(0, sys.argv.pop(1))
+overlay = json.loads(sys.argv.pop(1))
+if overlay:
+    import sqlite3
+    from reprotrack.observed.trial.overlay import Overlay
+    from reprotrack.observed.trial.redirect import Redirection
+    Redirection(Overlay(**overlay)).install(lambda name, patch: name in sys.modules and patch(sys.modules[name]))
+"""
+
+
+def furnish(root):
+    for name in ("log.txt", "patch.bin", "last.txt", "gone.txt", "out/old.txt", "tree/a/b.txt"):
+        write(root / "work" / name, name)
+    for name in ("best.txt", "target.txt"):
+        write(root / "outside" / name, name)
+    (root / "work/link.txt").symlink_to("../outside/target.txt")
+    return root / "work"
+
+
+def state(root):
+    paths = sorted(Path(root).rglob("*"))
+    return {
+        path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths
+    }
+
+
+def behind(shield, scratch, work, code, *args, files=None):
+    prefix, overlay = prepare(shield, scratch, Recipe((), str(work), files=files or {})) if shield else ([], None)
+    command = [*prefix, sys.executable, "-c", REDIRECT + code, ROOT, json.dumps(overlay), *args]
+    return subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("shield", SHIELDS)
+def test_a_script_sees_its_own_writes_and_the_user_sees_none(shield, tmp_path, needs_shield):
+    needs_shield(shield)
+    plain = behind(None, None, furnish(tmp_path / "plain"), CHORES, tmp_path / "plain/outside")
+    assert plain.returncode == 0, plain.stderr
+    work = furnish(tmp_path / "user")
+    before = state(tmp_path / "user")
+    shielded = behind(shield, tmp_path / "scratch", work, CHORES, tmp_path / "user/outside")
+    assert (shielded.stderr, shielded.stdout) == ("", plain.stdout)
+    assert state(tmp_path / "user") == before
+    remove_tree(tmp_path / "scratch")
+    assert not (tmp_path / "scratch").exists()
+
+
+@pytest.mark.parametrize(("shield", "seen"), [("mounts", "new\n"), ("landlock", "log.txt")])
+def test_another_program_cannot_change_the_users_files(shield, seen, tmp_path, needs_shield):
+    needs_shield(shield)
+    work = furnish(tmp_path / "user")
+    before = state(work)
+    done = behind(
+        shield, tmp_path / "scratch", work, "import os; os.system('echo new > log.txt; rm -r out; cat log.txt')"
+    )
+    assert (done.stdout, state(work)) == (seen, before)
+
+
+@pytest.mark.parametrize("shield", SHIELDS)
+def test_files_are_swapped_and_hidden_only_for_the_trial(shield, tmp_path, needs_shield):
+    needs_shield(shield)
+    work, other = furnish(tmp_path / "user"), write(tmp_path / "user/other.txt", "other")
+    before = state(tmp_path / "user")
+    files = {
+        str(work / "link.txt"): Source(str(other)),
+        str(work / "new/folder/large.txt"): Source(str(other), link=True),
+        str(work / "out"): Source(None),
+    }
+    code = """
+import os
+print(open("link.txt").read(), open("new/folder/large.txt").read(), end=" ")
+print(os.path.exists("out/old.txt"), "out" in os.listdir())
+open("new/folder/large.txt", "w").write("changed")
+"""
+    done = behind(shield, tmp_path / "scratch", work, code, files=files)
+    assert (done.stderr, done.stdout) == ("", "other other False False\n")
+    assert state(tmp_path / "user") == before
+
+
+def test_a_path_that_no_overlay_covers_stops_the_trial(tmp_path, needs_shield):
+    needs_shield("mounts")
+    target = tmp_path / "scratch/shared/planted.txt"
+    done = behind("mounts", tmp_path / "scratch", tmp_path, "print('ran')", files={str(target): Source(__file__)})
+    assert (done.returncode, done.stdout, target.exists()) == (enter.FAILED, "", False)
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists("/usr/bin/python3"), reason="drops root's privileges")
+def test_the_mounts_shield_needs_no_privileges(needs_shield):
+    needs_shield("mounts")
+    user = {"user": 65534, "group": 65534, "extra_groups": []}
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-Um", "true"], cwd="/", **user).returncode:
+        pytest.skip("this system gives ordinary users no namespaces")
+    root = Path(tempfile.mkdtemp())
+    try:
+        work = furnish(root / "user")
+        prefix, _ = prepare("mounts", root / "scratch", Recipe((), str(work)))
+        entry = shutil.copy(enter.__file__, root)
+        for path in (root, *root.rglob("*")):
+            os.lchown(path, 65534, 65534)
+        before = state(work)
+        command = [
+            "/usr/bin/python3",
+            "-I",
+            entry,
+            prefix[-1],
+            "sh",
+            "-c",
+            "id -u; echo new > log.txt; rm -r out; cat log.txt",
+        ]
+        done = subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=600, **user)
+        assert (done.stderr, done.stdout, state(work)) == ("", "65534\nnew\n", before)
+    finally:
+        remove_tree(root)
+
+
+@pytest.mark.parametrize("shield", ["mounts", "landlock"])
+def test_checkpoints_written_by_native_code_stay_as_they_were(shield, tmp_path, needs_shield):
+    needs_shield(shield)
+    save = f"""
+        import torch, safetensors.torch
+        torch.save(torch.tensor(float(args.rate)), "{tmp_path}/kept/model.pt")
+        safetensors.torch.save_file({{"rate": torch.tensor(float(args.rate))}}, "kept/model.safetensors")
+        rate = torch.load("kept/model.pt").item() + safetensors.torch.load_file("kept/model.safetensors")["rate"].item()
+    """
+    Path("kept").mkdir()
+    script(save, "rate")
+    run("a")
+    run("b", "--rate", "2")
+    before = state("kept")
+    assert causes(explain(env={"REPROTRACK_SHIELD": shield})) == {"arg.rate"}
+    assert state("kept") == before
+
+
+def test_a_script_that_logs_to_an_mlflow_server_adds_nothing_to_it(tmp_path):
+    from mlflow import MlflowClient
+
+    with mlflow_server(tmp_path / "server") as url:
+        logging = f"""
+            import random, mlflow
+            random.seed(0)
+            mlflow.set_tracking_uri("{url}")
+            mlflow.set_experiment("training")
+            mlflow.start_run()
+            mlflow.log_text("text", "note.txt")
+        """
+        script(logging, "float(args.rate) * random.random()", steps=2, each="mlflow.log_metric('total', total)")
+        run("a")
+        run("b", "--rate", "2")
+        assert causes(explain()) == {"arg.rate"}
+        client = MlflowClient(url)
+        assert len(client.search_runs([client.get_experiment_by_name("training").experiment_id])) == 2
