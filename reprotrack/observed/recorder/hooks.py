@@ -18,7 +18,7 @@ from reprotrack.observed.recorder.cuda_graphs import Graphs
 from reprotrack.observed.recorder.failures import name_mixed_devices, stop_recording
 from reprotrack.observed.recorder.module_names import key_of
 from reprotrack.observed.recorder.threads import admit
-from reprotrack.observed.torch.dynamo import hide_from_dynamo
+from reprotrack.observed.torch.compat import RecordingNames
 from reprotrack.schema.run import Note
 
 if TYPE_CHECKING:
@@ -235,8 +235,7 @@ def _wrap_replay(original: Any, hooks: _Hooks) -> Callable[..., Any]:
 
 def install(torch: Any, observer: Observer) -> Callable[[], None]:
     """Returns the function that takes the hooks out again."""
-    if not hasattr(getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "_FrameAction"):
-        raise RuntimeError(f"torch {torch.__version__} is too old; 2.11 and newer are supported")
+    names = RecordingNames(torch)
     hooks, patches = _Hooks(torch, observer), Patches()
     is_traced = torch.compiler.is_dynamo_compiling
     optimizers, fetchers = sys.modules["torch.optim.optimizer"], torch.utils.data._utils.fetch
@@ -253,6 +252,6 @@ def install(torch: Any, observer: Observer) -> Callable[[], None]:
 
     # The function that runs the step hooks must stay in Python, or a compiled optimizer's steps would go uncounted.
     runs_step_hooks = torch.optim.Optimizer.profile_hook_step(lambda: None)
-    hide_from_dynamo(torch, [*wrappers, runs_step_hooks, is_traced, drop_own_frame], with_callees=False)
-    hide_from_dynamo(torch, filter(callable, vars(_Hooks).values()), with_callees=True)
+    names.hide_from_dynamo([*wrappers, runs_step_hooks, is_traced, drop_own_frame], with_callees=False)
+    names.hide_from_dynamo(filter(callable, vars(_Hooks).values()), with_callees=True)
     return patches.undo

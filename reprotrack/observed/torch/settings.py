@@ -1,8 +1,16 @@
-"""torch's global settings that change numerics, each getter beside its setter. Imports neither torch nor much else."""
+"""torch's global settings that change numerics, each getter beside its setter.
+
+A setting's value is the text of its fact. Native names are resolved by compat.py, and raise MissingName. This imports
+neither torch nor much else.
+"""
 
 from __future__ import annotations
 
 from functools import partial
+
+from reprotrack.errors import swallowed
+from reprotrack.observed.patching import MissingName, Patches, drop_own_frame
+from reprotrack.observed.torch.compat import find, native, native_setters
 
 FORWARDS_CALLS = True  # see origins.py
 
@@ -11,17 +19,19 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
+    Getter = Callable[[], object]
+
 MOST_CHANGES = 100
 SLOW_INTERVAL = 64
 # Slow to read or of no effect on that device, so a change in them is noticed up to SLOW_INTERVAL steps late.
 _SELDOM = ("backend.cublas.library", "backend.linalg_library", "backend.opt_einsum", "backend.deterministic_fill")
-_SELDOM_ON = {
-    "cpu": (
-        *("backend.tf32.", "backend.cudnn.", "backend.cublas.", "backend.autocast.cuda", "backend.sdp.cudnn"),
-        *("backend.sdp.mem_efficient", "backend.mkldnn.rnn_precision"),
-    ),
-    "cuda": ("backend.mkldnn.", "backend.nnpack"),
-}
+_SELDOM_ON_CUDA = (*_SELDOM, "backend.mkldnn.", "backend.nnpack")
+_SELDOM_ON_CPU = (
+    *_SELDOM,
+    *("backend.tf32.", "backend.cudnn.", "backend.cublas.", "backend.autocast.cuda", "backend.sdp.cudnn"),
+    *("backend.sdp.mem_efficient", "backend.mkldnn.rnn_precision"),
+)
+# Names, so that Python does not fold their product when it compiles this file.
 _SMALLEST = 5e-324
 _TWO = 2.0
 
@@ -29,79 +39,85 @@ _TWO = 2.0
 class Setting:
     def __init__(
         self,
-        getter: Callable[[Any], Callable[[], Any]],
+        getter: Callable[[Any], Getter],
         setter: Callable[[Any, str], object] | None,
         show: Callable[[Any], str] = str,
     ) -> None:
         self.getter = getter  # given torch, the cheapest call that reads it
         self.setter = setter  # given torch and a fact's value
-        self.show = show
+        self.show = show  # from what the getter gave to a fact's value
+
+    def read(self, torch: Any) -> str:
+        return self.show(self.getter(torch)())
 
 
-def _flag(get: str, set_: str) -> Setting:
-    return Setting(lambda torch: getattr(torch._C, get), lambda torch, text: getattr(torch._C, set_)(text == "True"))
+def _flag(getter: str, setter: str) -> Setting:
+    return Setting(lambda torch: native(torch, getter), lambda torch, text: native(torch, setter)(text == "True"))
 
 
 def _plain_flag(name: str) -> Setting:
     return _flag(f"_get_{name}", f"_set_{name}")
 
 
-def _precision(backend: str, operation: str) -> Callable[[Any], Callable[[], Any]]:
-    return lambda torch: partial(torch._C._get_fp32_precision_getter, backend, operation)
+def _precision_getter(torch: Any, backend: str, operation: str) -> Getter:
+    return partial(native(torch, "_get_fp32_precision_getter"), backend, operation)
 
 
-def _tf32(operation: str) -> Setting:
-    """Read through fp32_precision where torch has it, since allow_tf32 raises once a script has used that."""
-    library = "cublas" if operation == "matmul" else "cudnn"
+def _set_precision(torch: Any, backend: str, operation: str, precision: str) -> None:
+    native(torch, "_set_fp32_precision_setter")(backend, operation, precision)
 
-    def getter(torch: Any) -> Callable[[], Any]:
-        if hasattr(torch._C, "_get_fp32_precision_getter"):
-            return _precision("cuda", operation)(torch)
-        return getattr(torch._C, f"_get_{library}_allow_tf32")
+
+def _tf32(operation: str, library: str, twin: str | None = None) -> Setting:
+    """Read through fp32_precision, since allow_tf32 raises once a script has used that.
+
+    It is set through allow_tf32, which keeps the two in step, as cuBLAS demands. That also sets the `twin` operation,
+    which is then put back.
+    """
+
+    def allowed(torch: Any, operation: str) -> bool:
+        return _precision_getter(torch, "cuda", operation)() == "tf32"
 
     def setter(torch: Any, text: str) -> None:
-        # The old setter keeps the old and the new flags in step, which cuBLAS demands. For cuDNN it sets two at once.
-        other = {"conv": "rnn", "rnn": "conv"}.get(operation)
-        keep = other and hasattr(torch._C, "_get_fp32_precision_getter") and _precision("cuda", other)(torch)()
-        getattr(torch._C, f"_set_{library}_allow_tf32")(text == "True")
-        if keep and (keep == "tf32") != (text == "True"):
-            torch._C._set_fp32_precision_setter("cuda", other, "tf32" if keep == "tf32" else "ieee")
-        if text != "True" and getter(torch)() == "tf32":  # inherited from torch.backends.fp32_precision
-            torch._C._set_fp32_precision_setter("cuda", operation, "ieee")
+        wanted = text == "True"
+        twin_differs = twin is not None and allowed(torch, twin) != wanted
+        native(torch, f"_set_{library}_allow_tf32")(wanted)
+        if twin and twin_differs:
+            _set_precision(torch, "cuda", twin, "ieee" if wanted else "tf32")
+        if not wanted and allowed(torch, operation):  # inherited from torch.backends.fp32_precision
+            _set_precision(torch, "cuda", operation, "ieee")
 
-    return Setting(getter, setter, lambda value: str(value in (True, "tf32")))
+    return Setting(lambda torch: _precision_getter(torch, "cuda", operation), setter, lambda name: str(name == "tf32"))
 
 
 def _mkldnn_precision(operation: str) -> Setting:
     return Setting(
-        _precision("mkldnn", operation),
-        lambda torch, text: torch._C._set_fp32_precision_setter("mkldnn", operation, text),
-        lambda value: "ieee" if value == "none" else value,
+        lambda torch: _precision_getter(torch, "mkldnn", operation),
+        lambda torch, text: _set_precision(torch, "mkldnn", operation, text),
+        lambda name: "ieee" if name == "none" else name,
     )
 
 
 def _reduction(dtype: str) -> Setting:
-    name = f"cublas_allow_{dtype}_reduced_precision_reduction"
+    name = f"allow_{dtype}_reduced_precision_reduction"
 
-    def show(value: Any) -> str:
-        allowed, split = value if isinstance(value, tuple) else (value, True)
-        return str(allowed) if split else f"{allowed}, no split-K"
+    def show(value: bool | tuple[bool, bool]) -> str:
+        if not isinstance(value, tuple):
+            return str(value)
+        allowed, may_split = value
+        return str(allowed) if may_split else f"{allowed}, no split-K"
 
     def setter(torch: Any, text: str) -> None:
-        value = (text.startswith("True"), False) if "split" in text else text == "True"
-        setattr(torch.backends.cuda.matmul, name.removeprefix("cublas_"), value)
+        allowed = text.startswith("True")
+        setattr(find(torch, "backends.cuda.matmul"), name, (allowed, False) if "split" in text else allowed)
 
-    return Setting(lambda torch: getattr(torch._C, f"_get_{name}"), setter, show)
+    return Setting(lambda torch: native(torch, f"_get_cublas_{name}"), setter, show)
 
 
 def _autocast(device: str) -> Setting:
-    def getter(torch: Any) -> Callable[[], Any]:
-        # The first call takes no argument, and so a tenth of the time.
-        anywhere, enabled, dtype = (
-            torch._C._is_any_autocast_enabled,
-            torch.is_autocast_enabled,
-            torch.get_autocast_dtype,
-        )
+    def getter(torch: Any) -> Getter:
+        anywhere = native(torch, "_is_any_autocast_enabled")  # takes no argument, and so a tenth of the time
+        enabled = find(torch, "is_autocast_enabled")
+        dtype = find(torch, "get_autocast_dtype")
         return lambda: anywhere() and enabled(device) and dtype(device)
 
     return Setting(getter, None, lambda dtype: _dtype_name(dtype) if dtype else "off")
@@ -116,30 +132,34 @@ def _flushes_denormals() -> bool:
     return _SMALLEST * _TWO == 0
 
 
+def _deterministic_getter(torch: Any) -> Getter:
+    enabled = native(torch, "_get_deterministic_algorithms")
+    warn_only = native(torch, "_get_deterministic_algorithms_warn_only")
+
+    def read() -> str:
+        if not enabled():
+            return "False"
+        return "warn only" if warn_only() else "True"
+
+    return read
+
+
 def _set_deterministic(torch: Any, text: str) -> None:
-    torch._C._set_deterministic_algorithms(text != "False", warn_only=text == "warn only")
-
-
-def _deterministic(torch: Any) -> Callable[[], Any]:
-    enabled, warn_only = torch._C._get_deterministic_algorithms, torch._C._get_deterministic_algorithms_warn_only
-    return lambda: enabled() and ("warn only" if warn_only() else True)
+    native(torch, "_set_deterministic_algorithms")(text != "False", warn_only=text == "warn only")
 
 
 def _library(kind: str, choices: str) -> Setting:
-    return Setting(
-        lambda torch: getattr(torch._C, f"_get_{kind}_preferred_backend"),
-        lambda torch, text: getattr(torch._C, f"_set_{kind}_preferred_backend")(
-            getattr(getattr(torch._C, choices), text)
-        ),
-        lambda backend: backend.name,
-    )
+    def setter(torch: Any, text: str) -> None:
+        native(torch, f"_set_{kind}_preferred_backend")(native(torch, f"{choices}.{text}"))
+
+    return Setting(lambda torch: native(torch, f"_get_{kind}_preferred_backend"), setter, lambda choice: choice.name)
 
 
 SETTINGS: dict[str, Setting] = {
-    "threads.torch": Setting(lambda torch: torch.get_num_threads, lambda torch, n: torch.set_num_threads(int(n))),
+    "threads.torch": Setting(lambda torch: torch.get_num_threads, lambda torch, text: torch.set_num_threads(int(text))),
     "backend.default_dtype": Setting(
         lambda torch: torch.get_default_dtype,
-        lambda torch, name: torch._C._set_default_dtype(getattr(torch, name)),
+        lambda torch, name: native(torch, "_set_default_dtype")(find(torch, name)),
         _dtype_name,
     ),
     "backend.autocast.cpu": _autocast("cpu"),
@@ -147,11 +167,11 @@ SETTINGS: dict[str, Setting] = {
     "backend.flush_denormal": Setting(
         lambda _: _flushes_denormals, lambda torch, text: torch.set_flush_denormal(text == "True")
     ),
-    "backend.deterministic_algorithms": Setting(_deterministic, _set_deterministic),
+    "backend.deterministic_algorithms": Setting(_deterministic_getter, _set_deterministic),
     "backend.deterministic_fill_memory": _plain_flag("deterministic_fill_uninitialized_memory"),
-    "backend.tf32.matmul": _tf32("matmul"),
-    "backend.tf32.conv": _tf32("conv"),
-    "backend.tf32.rnn": _tf32("rnn"),
+    "backend.tf32.matmul": _tf32("matmul", "cublas"),
+    "backend.tf32.conv": _tf32("conv", "cudnn", twin="rnn"),
+    "backend.tf32.rnn": _tf32("rnn", "cudnn", twin="conv"),
     "backend.cudnn.enabled": _plain_flag("cudnn_enabled"),
     "backend.cudnn.benchmark": _plain_flag("cudnn_benchmark"),
     "backend.cudnn.deterministic": _plain_flag("cudnn_deterministic"),
@@ -166,7 +186,7 @@ SETTINGS: dict[str, Setting] = {
     "backend.sdp.cudnn": _flag("_get_cudnn_sdp_enabled", "_set_sdp_use_cudnn"),
     "backend.sdp.math_reduced_precision": _plain_flag("math_sdp_allow_fp16_bf16_reduction"),
     "backend.mha_fastpath": Setting(
-        lambda torch: torch.backends.mha.get_fastpath_enabled,
+        lambda torch: find(torch, "backends.mha.get_fastpath_enabled"),
         lambda torch, text: torch.backends.mha.set_fastpath_enabled(text == "True"),
     ),
     "backend.mkldnn.enabled": _plain_flag("mkldnn_enabled"),
@@ -176,28 +196,90 @@ SETTINGS: dict[str, Setting] = {
     "backend.mkldnn.rnn_precision": _mkldnn_precision("rnn"),
     "backend.nnpack": _plain_flag("nnpack_enabled"),
     "backend.opt_einsum": Setting(
-        lambda torch: partial(getattr, torch.backends.opt_einsum, "enabled"),
+        lambda torch: partial(getattr, find(torch, "backends.opt_einsum"), "enabled"),
         lambda torch, text: setattr(torch.backends.opt_einsum, "enabled", text == "True"),
     ),
 }
 
 
-def getters(torch: Any) -> dict[str, Callable[[], Any]]:
-    """For the settings that this version of torch has."""
-    found = {}
-    for fact_id, setting in SETTINGS.items():
+class SettingsLog:
+    """The settings at the first step, and the steps at which they changed.
+
+    Every id of SETTINGS is in either `first` or `unknown`. A setting whose getter fails later moves to `unknown`, since
+    its history is no longer whole. Both are replaced and never changed in place, because another thread reads them.
+
+    A new log is also the way to read the settings once. They are those of the calling thread: autocast and
+    flush-to-zero belong to a thread.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self.first: dict[str, str] = {}
+        self.unknown: dict[str, str] = {}  # why each could not be read
+        self.changes: dict[str, list[tuple[int, str]]] = {fact_id: [] for fact_id in SETTINGS}
+        self.inner: dict[str, str] = {}  # values that held only inside the model
+        self._torch = torch
+        self._getters: dict[str, Getter] = {}
+        for fact_id, setting in SETTINGS.items():
+            try:
+                self._getters[fact_id] = setting.getter(torch)
+            except Exception as error:
+                self._give_up(fact_id, error)
+        # Most steps read only these, and compare what they give without turning it into text.
+        self._often: list[Getter] = []
+        self._often_values: list[object] = []
+        self._next_whole_read = -1
+        self.first = self._last = self._read()
+
+    def observe(self, step: int) -> None:
+        if step < self._next_whole_read and self._seem_unchanged():
+            return
+        self._last = self._read()
+        if self._next_whole_read < 0:  # the first tensor may have been watched before the script was set up
+            self.first = self._last
+        for fact_id, value in self._last.items():
+            changes = self.changes[fact_id]
+            before = changes[-1][1] if changes else self.first[fact_id]
+            if value != before and len(changes) < MOST_CHANGES:
+                changes.append((step, value))
+        seldom = _SELDOM_ON_CUDA if self._torch.cuda.is_initialized() else _SELDOM_ON_CPU
+        self._often = [getter for fact_id, getter in self._getters.items() if not fact_id.startswith(seldom)]
+        self._often_values = [getter() for getter in self._often]
+        self._next_whole_read = step + (SLOW_INTERVAL if step > 1 else 1)
+
+    def observe_inner(self) -> None:
+        if self._seem_unchanged():
+            return
+        for fact_id, value in self._read().items():
+            if value != self._last[fact_id]:
+                self.inner.setdefault(fact_id, value)
+
+    def _seem_unchanged(self) -> bool:
         try:
-            getter = setting.getter(torch)
-            getter()
-        except (AttributeError, RuntimeError, TypeError):
-            continue
-        found[fact_id] = getter
-    return found
+            return [getter() for getter in self._often] == self._often_values
+        except Exception as error:  # reading them all tells which one it was
+            swallowed(error)
+            return False
+
+    def _read(self) -> dict[str, str]:
+        values = {}
+        for fact_id, getter in list(self._getters.items()):
+            try:
+                values[fact_id] = SETTINGS[fact_id].show(getter())
+            except Exception as error:
+                self._give_up(fact_id, error)
+        return values
+
+    def _give_up(self, fact_id: str, error: Exception) -> None:
+        swallowed(error)
+        reason = str(error) if isinstance(error, MissingName) else f"{type(error).__name__}: {error}"
+        self.unknown = {**self.unknown, fact_id: reason}
+        self.first = {other: value for other, value in self.first.items() if other != fact_id}
+        self._getters.pop(fact_id, None)
 
 
 def read_settings(torch: Any) -> dict[str, str]:
-    """As the calling thread sees them: autocast and flush-to-zero belong to a thread."""
-    return {fact_id: SETTINGS[fact_id].show(getter()) for fact_id, getter in getters(torch).items()}
+    """Those that can be read. A SettingsLog also tells why the others cannot."""
+    return SettingsLog(torch).first
 
 
 def apply_setting(torch: Any, fact_id: str, value: str) -> None:
@@ -208,81 +290,50 @@ def apply_setting(torch: Any, fact_id: str, value: str) -> None:
     setter(torch, value)
 
 
-def pin_settings(torch: Any, values: Mapping[str, str]) -> None:
-    """Sets them, and sets them again after each call by which the script could change one. For reruns only."""
+def pin_settings(torch: Any, values: Mapping[str, str], patches: Patches | None = None) -> None:
+    """Sets them, and sets them again after each call by which the script could change one. For trials only.
+
+    The caller may change `values` later. If this raises, such as MissingName, nothing stays patched.
+    """
+    patches = patches or Patches()
+    setters = _setters(torch)
     applying = False
 
     def apply() -> None:
         nonlocal applying
-        if not applying:
-            applying = True
-            try:
-                for fact_id, value in values.items():
-                    setting = SETTINGS[fact_id]
-                    if setting.show(setting.getter(torch)()) != value:
-                        apply_setting(torch, fact_id, value)
-            finally:
-                applying = False
+        if applying:  # our own setters are patched too
+            return
+        applying = True
+        try:
+            for fact_id, value in values.items():
+                if SETTINGS[fact_id].read(torch) != value:
+                    apply_setting(torch, fact_id, value)
+        finally:
+            applying = False
 
-    def then_apply(setter: Callable[..., Any]) -> Callable[..., Any]:
-        def pinned(*args: Any, **kwargs: Any) -> Any:
+    def set_and_apply(setter: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        try:
             result = setter(*args, **kwargs)
-            apply()
-            return result
-
-        return pinned
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        apply()
+        return result
 
     apply()
-    words = ("cudnn", "cublas", "sdp", "mkldnn", "nnpack", "precision", "determ", "default_", "preferred")
-    for name in dir(torch._C):
-        if name.startswith("_set_") and any(word in name for word in words):
-            setattr(torch._C, name, then_apply(getattr(torch._C, name)))
-    for owner, name in (
-        (torch, "set_num_threads"),
-        (torch, "set_flush_denormal"),
-        (torch.backends.mha, "set_fastpath_enabled"),
-    ):
-        setattr(owner, name, then_apply(getattr(owner, name)))
-    # torch.backends.cudnn.benchmark and its like hold the native setters that they found at import.
-    for module in (torch.backends, torch.backends.cudnn, torch.backends.mkldnn, torch.backends.opt_einsum):
-        for attribute in vars(type(module)).values():
-            if isinstance(attribute, torch.backends.ContextProp):
-                attribute.setter = then_apply(attribute.setter)
+    with patches.all_or_nothing():
+        for owner, name in setters:
+            patches.intercept(owner, name, set_and_apply)
 
 
-class SettingsLog:
-    """The settings at the first step, and the steps at which they changed."""
-
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._getters = getters(torch)
-        self._often: list[Callable[[], Any]] = []
-        self._often_values: list[Any] = []
-        self._next_whole = -1
-        self.first = self._last = self._read()
-        self.changes: dict[str, list[tuple[int, str]]] = {fact_id: [] for fact_id in self._getters}
-        self.inner: dict[str, str] = {}  # values that held only inside the model
-
-    def _read(self) -> dict[str, str]:
-        return {fact_id: SETTINGS[fact_id].show(getter()) for fact_id, getter in self._getters.items()}
-
-    def observe(self, step: int) -> None:
-        if step < self._next_whole and [getter() for getter in self._often] == self._often_values:
-            return
-        self._last = self._read()
-        if self._next_whole < 0:  # the first tensor may have been watched before the script was set up
-            self.first = self._last
-        for fact_id, value in self._last.items():
-            changes = self.changes[fact_id]
-            if value != (changes[-1][1] if changes else self.first[fact_id]) and len(changes) < MOST_CHANGES:
-                changes.append((step, value))
-        seldom = _SELDOM + _SELDOM_ON["cuda" if self._torch.cuda.is_initialized() else "cpu"]
-        self._often = [getter for fact_id, getter in self._getters.items() if not fact_id.startswith(seldom)]
-        self._often_values = [getter() for getter in self._often]
-        self._next_whole = step + (SLOW_INTERVAL if step > 1 else 1)
-
-    def observe_inner(self) -> None:
-        if [getter() for getter in self._often] != self._often_values:
-            for fact_id, value in self._read().items():
-                if value != self._last[fact_id]:
-                    self.inner.setdefault(fact_id, value)
+def _setters(torch: Any) -> list[tuple[object, str]]:
+    """Every function by which a script can change a setting, as its owner and its name."""
+    setters = native_setters(torch)
+    setters += [(torch, "set_num_threads"), (torch, "set_flush_denormal")]
+    setters.append((find(torch, "backends.mha"), "set_fastpath_enabled"))
+    # torch.backends.cudnn.benchmark and its like are properties that hold the native setters they found at import.
+    property_type = find(torch, "backends.ContextProp")
+    for path in ("backends", "backends.cudnn", "backends.mkldnn", "backends.opt_einsum"):
+        attributes = vars(type(find(torch, path))).values()
+        setters += [(attribute, "setter") for attribute in attributes if isinstance(attribute, property_type)]
+    return setters

@@ -1,0 +1,230 @@
+"""Every private name of torch that reprotrack relies on.
+
+The names come in groups, one for each job. Building a group finds all its names or raises MissingName, and changes
+nothing. So a job builds its group before it patches anything, and a name that one job misses does not stop another.
+
+A few private attributes are read straight from tensors and modules, where a call would slow every step down. Their
+group checks that they exist.
+
+This never imports torch, and nothing that a user's file could shadow.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from reprotrack.observed.patching import MissingName, look_up
+
+FORWARDS_CALLS = True  # see origins.py
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+# Wrappers that torch puts around a model, and the attribute that holds the model.
+MODEL_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+# What wrappers add to the path of a parameter.
+WRAPPER_PATH_PARTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+# The native setters that can change a setting of settings.py have one of these in their names.
+_SETTER_WORDS = ("cudnn", "cublas", "sdp", "mkldnn", "nnpack", "precision", "determ", "default_", "preferred")
+
+
+def _missing(torch: Any, name: str) -> MissingName:
+    return MissingName(f"torch {getattr(torch, '__version__', 'of unknown version')} has no {name}")
+
+
+def find(torch: Any, path: str) -> Any:
+    """What the dotted `path` names below torch. Raises MissingName, with the name and torch's version."""
+    try:
+        return look_up(torch, path)
+    except MissingName:
+        raise _missing(torch, f"torch.{path}") from None
+
+
+def _method(torch: Any, owner: str, name: str) -> tuple[Any, str]:
+    """A function that will be patched, as `Patches` takes it."""
+    find(torch, f"{owner}.{name}")
+    return find(torch, owner), name
+
+
+class DigestNames:
+    """For reading the values of any tensor."""
+
+    def __init__(self, torch: Any) -> None:
+        self.without_function_modes = find(torch, "_C.DisableTorchFunction")
+        self.without_dispatch_modes = find(torch, "_C._DisableTorchDispatch")
+        self.without_functorch = find(torch, "_C._DisableFuncTorch")
+        self.is_functorch_wrapper = find(torch, "_C._functorch.is_functorch_wrapped_tensor")
+        self.unwrap_functorch = find(torch, "_C._functorch.get_unwrapped")
+        self.nested_sizes = find(torch, "Tensor._nested_tensor_size")
+        self.is_zero_tensor = find(torch, "Tensor._is_zerotensor")
+        self.uncoalesced_indices = find(torch, "Tensor._indices")
+        self.uncoalesced_values = find(torch, "Tensor._values")
+
+
+def current_stream_getter(torch: Any) -> Callable[[int], int]:
+    """From a GPU's index to the handle of its current stream. Only CUDA builds have it."""
+    return find(torch, "_C._cuda_getCurrentRawStream")
+
+
+class RecordingNames:
+    """For hooking torch and recording. It includes the public names that only recent versions have."""
+
+    def __init__(self, torch: Any) -> None:
+        DigestNames(torch)
+        self.module_call = _method(torch, "nn.Module", "_call_impl")
+        self.backward = _method(torch, "autograd", "backward")
+        self.fetches = [
+            _method(torch, "utils.data._utils.fetch._MapDatasetFetcher", "fetch"),
+            _method(torch, "utils.data._utils.fetch._IterableDatasetFetcher", "fetch"),
+        ]
+        self.capture_begin = _method(torch, "cuda.CUDAGraph", "capture_begin")
+        self.capture_end = _method(torch, "cuda.CUDAGraph", "capture_end")
+        self.replay = _method(torch, "cuda.CUDAGraph", "replay")
+        self.add_step_pre_hook = _of_optimizers(torch, "register_optimizer_step_pre_hook")
+        self.add_step_post_hook = _of_optimizers(torch, "register_optimizer_step_post_hook")
+        self.add_hooks_to_step = find(torch, "optim.Optimizer.profile_hook_step")
+
+        self.backward_pass_id = find(torch, "_C._current_graph_task_id")  # -1 outside a backward pass
+        self.jit_tracing_state = find(torch, "_C._get_tracing_state")
+        self.tracing_context = find(torch, "_guards.TracingContext.try_get")
+        self.is_compiling = find(torch, "compiler.is_compiling")
+        self.is_dynamo_compiling = find(torch, "compiler.is_dynamo_compiling")
+
+        self._skip = find(torch, "_C._dynamo.eval_frame._FrameAction.SKIP")
+        self._default = find(torch, "_C._dynamo.eval_frame._FrameAction.DEFAULT")
+        self._strategy = find(torch, "_C._dynamo.eval_frame._FrameExecStrategy")
+        self._set_strategy = find(torch, "_C._dynamo.eval_frame.set_code_exec_strategy")
+
+        find(torch, "Tensor._version")
+        module = torch.nn.Module()
+        for name in ("_parameters", "_buffers", "_modules", "_forward_hooks"):
+            if name not in vars(module):
+                raise _missing(torch, f"torch.nn.Module.{name}")
+
+    def hide_from_dynamo(self, functions: Iterable[Any], *, with_callees: bool) -> None:
+        """Between its graphs, `torch.compile` compiles every Python function that runs. These it will leave alone.
+
+        `torch.compiler.disable` would do too, but it imports Dynamo, and breaks the graph of any caller.
+        """
+        callees = self._skip if with_callees else self._default
+        for function in functions:
+            self._set_strategy(function.__code__, self._strategy(self._skip, callees))
+
+
+def _of_optimizers(torch: Any, name: str) -> Any:
+    """torch deletes the attribute `torch.optim.optimizer`, so only `sys.modules` has that module."""
+    module = sys.modules.get("torch.optim.optimizer")
+    if not hasattr(module, name):
+        raise _missing(torch, f"torch.optim.optimizer.{name}")
+    return getattr(module, name)
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    """The module's own table, in which torch replaces tensors. A scripted module's only looks like a dict."""
+    return module._parameters
+
+
+def own_buffers(module: Any) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks)
+
+
+def is_initialized(module: Any) -> bool:
+    """False until the module's constructor has called `Module.__init__`."""
+    return "_modules" in vars(module)
+
+
+def has_compiled_graphs() -> bool:
+    """Whether `torch.compile` has compiled anything. Raises MissingName."""
+    if "torch._dynamo.utils" not in sys.modules:
+        return False
+    counters = getattr(sys.modules["torch._dynamo.utils"], "counters", None)
+    if counters is None:
+        raise _missing(sys.modules["torch"], "torch._dynamo.utils.counters")
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+# For facts. Each stands alone, and raises MissingName.
+
+
+def cpu_capability(torch: Any) -> str:
+    return find(torch, "_C._get_cpu_capability")()
+
+
+def gpus_with_context(torch: Any) -> list[int]:
+    """The indices of the GPUs that this process uses already. Call it only once CUDA is running."""
+    count = find(torch, "_C._cuda_getDeviceCount")
+    has_context = find(torch, "_C._cuda_hasPrimaryContext")
+    return [index for index in range(count()) if has_context(index)]
+
+
+def native(torch: Any, name: str) -> Any:
+    """A setting's getter, setter or enumeration in torch's native module."""
+    return find(torch, f"_C.{name}")
+
+
+def native_setters(torch: Any) -> list[tuple[Any, str]]:
+    """The native functions by which a script can change a setting, as `Patches` takes them."""
+    module = find(torch, "_C")
+    setters = [name for name in dir(module) if name.startswith("_set_")]
+    return [(module, name) for name in setters if any(word in name for word in _SETTER_WORDS)]
+
+
+class TracingNames:
+    """For tracing the operators of one step."""
+
+    def __init__(self, torch: Any) -> None:
+        self._mode = find(torch, "utils._python_dispatch.TorchDispatchMode")
+        self.profiler_enabled = find(torch, "autograd._profiler_enabled")
+        self.running_node = find(torch, "_C._current_autograd_node")  # None outside a backward pass
+        self.next_node_number = find(torch, "_C._autograd._get_sequence_nr")
+        self.unfused_attention = find(torch, "ops.aten._scaled_dot_product_attention_math")
+        find(torch, "_C._functions.AccumulateGrad._sequence_nr")
+        find(torch, "ops.aten.add.Tensor._schema")
+
+    def dispatch_mode(self, dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+        """A mode that, once entered, sends each operator's call to `dispatch(operator, args, kwargs)`."""
+
+        class Mode(self._mode):  # type: ignore[name-defined]
+            supports_higher_order_operators = True
+
+            @classmethod
+            def _should_skip_dynamo(cls) -> bool:
+                return False  # skipping it would import it, which takes seconds and changes the import order
+
+            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                return dispatch(func, args, kwargs or {})
+
+        return Mode()
+
+
+def node_number(node: Any) -> int:
+    """What `TracingNames.next_node_number` gave just before this autograd node was made."""
+    return node._sequence_nr()
+
+
+def operator_schema(operator: Any) -> Any:
+    """None for a higher-order operator, such as `torch.cond`."""
+    return getattr(operator, "_schema", None)
+
+
+def native_file_writers(torch: Any) -> list[tuple[Any, str, int]]:
+    """For the shield: the functions that write a file without Python's `open`. Raises MissingName.
+
+    Each is given as its owner, its name, and the position of the path among its arguments.
+    """
+    return [
+        (*_method(torch, "serialization", "_open_zipfile_writer"), 0),
+        (*_method(torch, "jit._script.RecursiveScriptModule", "save"), 1),
+    ]
