@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reprotrack.report.comparison import count, one_line, place_text, verdict_text
-from reprotrack.report.comparison_json import comparison_json, subject_json
+from reprotrack.report.comparison_json import comparison_json
 from reprotrack.results.comparison import Comparison, Unreadable
+from reprotrack.results.public_comparison import public_subject
 
 _WORST_FIRST = ("diverged", "unreadable", "inconclusive", "within_tolerance", "identical")
 _IDENTICAL_ROWS = 20  # more of them are counted, not listed
@@ -59,10 +60,10 @@ def table_json(results: Sequence[Comparison | Unreadable]) -> dict[str, Any]:
     worst = _worst(results)
     return {
         "verdict": "inconclusive" if worst == "unreadable" else worst,
-        "baseline": subject_json(results[0].baseline),
+        "baseline": public_subject(results[0].baseline),
         "comparisons": [comparison_json(result) for result in results if isinstance(result, Comparison)],
         "unreadable": [
-            {"candidate": subject_json(result.candidate), "reason": result.reason}
+            {"candidate": public_subject(result.candidate), "reason": result.reason}
             for result in results
             if isinstance(result, Unreadable)
         ],

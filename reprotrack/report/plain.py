@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-JSON_FORMAT = 1
+from reprotrack.results.public_comparison import JSON_FORMAT
 
 
 def jsonable(result: object) -> Any:

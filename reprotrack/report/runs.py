@@ -12,9 +12,9 @@ import numpy as np
 
 from reprotrack.facts.table import environment_hash
 from reprotrack.report.comparison import count, labelled, one_line, replica_text
-from reprotrack.report.comparison_json import replica_json
 from reprotrack.report.comparison_table import aligned
 from reprotrack.results.comparison import ReplicaMismatch
+from reprotrack.results.public_comparison import public_location
 from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
@@ -139,7 +139,7 @@ def run_json(record: Record, mismatch: ReplicaMismatch | None) -> dict[str, Any]
             {"trace": key, "rank": trace.rank, "steps": len(trace.steps), "digests": int(trace.steps["sites"].sum())}
             for key, trace in record.traces.items()
         ],
-        "replicas": [replica_json(mismatch)] if mismatch else [],
+        "replicas": [{**vars(public_location(mismatch.at)), "other_rank": mismatch.other_rank}] if mismatch else [],
         "facts": [
             {
                 "id": fact.id,

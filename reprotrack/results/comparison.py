@@ -147,8 +147,12 @@ class Unrestored:
 @dataclass(frozen=True)
 class Resume:
     step: int  # the baseline's step that the candidate began with
-    unrestored: tuple[Unrestored, ...] = ()
+    not_restored: tuple[Unrestored, ...] = ()
     faithful: bool = False  # equal from there to the end of both runs
+
+    @property
+    def unrestored(self) -> tuple[Unrestored, ...]:  # an old name
+        return self.not_restored
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,16 @@ class Comparison:
     resume: Resume | None = None
     tolerance: Tolerance | None = None
     notes: tuple[Note, ...] = ()
+
+    @property
+    def of_arrays(self) -> bool:
+        """Whether the two sides are files of arrays, and not runs."""
+        return not self.baseline.id
+
+    @property
+    def explainable(self) -> bool:
+        """Whether `explain` is the next thing to try."""
+        return self.verdict == "diverged" and not self.of_arrays and not self.resume
 
     @property
     def exit_code(self) -> int:

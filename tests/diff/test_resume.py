@@ -70,13 +70,13 @@ def test_a_faithful_resume_is_inconclusive_until_accepted(runs):
 def test_the_state_that_was_not_restored_is_named(runs, state, step):
     result = compare_records(runs("whole"), runs(state), resumed=True)
     assert (result.verdict, result.first_divergence.step) == ("diverged", step)
-    assert [item.state for item in result.resume.unrestored] == [state]
+    assert [item.state for item in result.resume.not_restored] == [state]
 
 
 def test_a_learning_rate_lost_with_the_optimizer_is_not_blamed_on_the_scheduler(runs):
     result = compare_records(runs("decayed"), runs("decayed, no optimizer"))
-    assert {item.state for item in result.resume.unrestored} == {"optimizer"}
-    assert "0.01 in place of 0.001" in result.resume.unrestored[-1].reason
+    assert {item.state for item in result.resume.not_restored} == {"optimizer"}
+    assert "0.01 in place of 0.001" in result.resume.not_restored[-1].reason
 
 
 @pytest.mark.parametrize("state", ["generator", "optimizer", "scheduler", "data order"])

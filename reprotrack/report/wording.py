@@ -1,0 +1,165 @@
+"""The words and the layout that every report shares, so that one thing reads the same everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
+from typing import Protocol
+
+from reprotrack.numerics.difference import Difference
+from reprotrack.results.comparison import Divergence, Location, Measurement, ReplicaMismatch
+from reprotrack.schema.sites import Form
+
+VALUE_WIDTH = 40  # characters of a fact's value in a line of text
+
+
+class ChangedFact(Protocol):
+    """A suspect, a cause or any other fact that differs. A value is None where that run has no such fact."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def baseline(self) -> str | None: ...
+
+    @property
+    def candidate(self) -> str | None: ...
+
+
+def one_line(text: str) -> str:
+    """Spells out line breaks, so that a user's value cannot pass for a line of the report."""
+    return text.replace("\n", "\\n")
+
+
+def labelled(label: str, lines: Iterable[str]) -> Iterator[str]:
+    """Puts a label in the left column, beside the first line only."""
+    for line in lines:
+        yield f"{label:<9} {one_line(line)}".rstrip()
+        label = ""
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """A table's lines. A row may stop short, and its last cell then runs on without widening the column."""
+    table = [[one_line(cell) for cell in row] for row in rows]
+    widths = [0] * max(map(len, table), default=0)
+    for row in table:
+        for column, cell in enumerate(row[:-1]):
+            widths[column] = max(widths[column], len(cell))
+    for row in table:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def count(number: int, noun: str) -> str:
+    """`1 step`, `2,000 steps`."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
+
+
+def verdict_text(verdict: str) -> str:
+    return verdict.upper().replace("_", " ")
+
+
+def fact_text(fact: ChangedFact, width: int = VALUE_WIDTH) -> str:
+    """`arg.lr  0.1 → 0.2`, or `code.train.py  changed`."""
+    change = file_change(fact) or change_text(fact.baseline, fact.candidate, width)
+    return one_line(f"{fact.id}  {change}")
+
+
+def file_change(fact: ChangedFact) -> str | None:
+    """Words for a file, whose values are hashes that would tell a reader nothing. None for any other fact."""
+    if not fact.id.startswith(("file.", "code.")):
+        return None
+    if fact.baseline is None:
+        return "only in the candidate"
+    if fact.candidate is None:
+        return "only in the baseline"
+    return "changed"
+
+
+def change_text(baseline: str | None, candidate: str | None, width: int = VALUE_WIDTH) -> str:
+    return " → ".join(value_texts(baseline, candidate, width))
+
+
+def value_texts(baseline: str | None, candidate: str | None, width: int) -> tuple[str, str]:
+    """Both values in at most `width` characters. Long ones are cut around the place where they begin to differ."""
+    equal_start = len(commonprefix([baseline or "", candidate or ""]))  # noqa: RUF071  (these are not paths)
+
+    def shortened(value: str | None) -> str:
+        if value is None:
+            return "(absent)"
+        text = value or '""'
+        if len(text) > width and equal_start > width // 2:
+            text = "…" + text[equal_start - width // 4 :]
+        if len(text) > width:
+            text = text[: width - 1] + "…"
+        return text
+
+    return shortened(baseline), shortened(candidate)
+
+
+def place_text(at: Location) -> str:
+    """`step 3, forward, fc, call 2, rank 1`."""
+    if at.phase == "array":
+        return at.site
+    parts = [f"step {at.step}", at.phase]
+    if at.label != at.phase:
+        parts.append(at.label)
+    if at.call:
+        parts.append(f"call {at.call + 1}")
+    if at.no_grad:
+        parts.append("without gradients")
+    if at.rank:
+        parts.append(f"rank {at.rank}")
+    return ", ".join(parts)
+
+
+def size_text(site: Measurement) -> str:
+    """`6 of 40 values, max 2 ULP, mean 1.2 (absolute 2.4e-07, relative 1.2e-07)`, or why there are no figures."""
+    difference = site.difference
+    parts = []
+    if site.baseline_form != site.candidate_form:
+        parts.append(f"{_form_text(site.baseline_form)} → {_form_text(site.candidate_form)}")
+    elif difference is None:
+        return "not measured: the values were not kept"
+    elif not difference.differing:
+        return f"not measured: the {difference.total:,} values kept as a sample are equal"
+    if difference is not None:
+        parts.append(_figures_text(site, difference))
+        if site.sampled:
+            parts.append("lower bounds")
+    return "; ".join(parts)
+
+
+def _form_text(form: Form) -> str:
+    return f"{form.dtype}{list(form.shape)}"
+
+
+def _figures_text(site: Measurement, difference: Difference) -> str:
+    values = "sampled values" if site.sampled else "values"
+    text = f"{difference.differing:,} of {difference.total:,} {values}"
+    if site.max_ulp is not None:
+        text += f", max {site.max_ulp:,} ULP"
+        if difference.differing > 1:
+            text += f", mean {difference.mean_ulp or 0:,.1f}"
+    if difference.differing > difference.nonfinite:
+        text += f" (absolute {difference.max_abs:.2g}, relative {difference.max_rel:.2g})"
+    if difference.nonfinite:
+        text += f", {difference.nonfinite:,} NaN or infinite"
+    return text
+
+
+def state_text(first: Divergence) -> str:
+    """`inputs were identical; weights differed`. Empty where the records say neither."""
+    states = {"inputs": first.inputs_equal, "weights": first.weights_equal}
+    parts = []
+    for equal, words in ((True, "were identical"), (False, "differed")):
+        names = [name for name, state in states.items() if state is equal]
+        if names:
+            parts.append(f"{' and '.join(names)} {words}")
+    return "; ".join(parts)
+
+
+def replica_text(mismatch: ReplicaMismatch) -> str:
+    at = mismatch.at
+    return f"rank {at.rank} disagrees with rank {mismatch.other_rank} at step {at.step}, {at.phase}, {at.label}"
