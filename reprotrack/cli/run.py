@@ -7,6 +7,7 @@ import subprocess
 
 import click
 
+from reprotrack.errors import swallowed
 from reprotrack.launch.recorded_command import Launch, unobserved
 from reprotrack.launch.signals import exit_like, forwarding
 from reprotrack.observed.background_upload import BackgroundUpload
@@ -50,10 +51,12 @@ def command(
     try:
         launch = Launch(words, plan)
     except OSError as error:
+        swallowed(error)
         not_recording(f"cannot write the run folder: {describe(error)}")
         return exit_like(_run_unrecorded(words))
-    upload = BackgroundUpload(launch.folder, mlflow=not no_mlflow) if baseline or not no_mlflow else None
-    if upload:
+    upload = None
+    if baseline or not no_mlflow:
+        upload = BackgroundUpload(launch.folder, mlflow=not no_mlflow)
         upload.start()
     elif name:
         remember(launch.folder, launch.info)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -11,11 +10,11 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import xxhash
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowed
 from reprotrack.launch.processes import end_now, running
 from reprotrack.launch.signals import die_with_launcher, forwarding
 from reprotrack.observed import boot, observer
@@ -29,8 +28,7 @@ BOOT = str(Path(boot.__file__).parent)
 
 def unobserved(environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` as it was before any launch."""
-    ours = (observer.FOLDER, observer.PLAN, observer.RERUN, observer.XXHASH, observer.LINEAGE, observer.SESSION)
-    plain = {name: value for name, value in environ.items() if name not in ours}
+    plain = {name: value for name, value in environ.items() if name not in observer.VARIABLES}
     paths = plain.get("PYTHONPATH", "").split(os.pathsep)
     if BOOT in paths:
         plain["PYTHONPATH"] = os.pathsep.join(path for path in paths if path != BOOT)
@@ -40,22 +38,23 @@ def unobserved(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_command(command: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+    """Raises ReprotrackError unless the command's program exists."""
     program = command[0] if command else ""
-    if not shutil.which(os.path.join(cwd, program) if os.path.dirname(program) else program, path=env.get("PATH")):
-        hint = f"Write `python {program}`" if program.endswith(".py") else "Check its name, its permissions and PATH"
-        raise ReprotrackError(f'cannot run "{program}": there is no such program. {hint}.', "cannot-run")
-
-
-def _status(code: int, signals: set[int]) -> tuple[Status, str | None]:
-    if code == -signal.SIGINT or (code >= 0 and signals & {signal.SIGINT, signal.SIGTERM}):
-        return "interrupted", None
-    if code < 0:
-        return "killed", signal.strsignal(-code)
-    return "failed" if code else "finished", None
+    sought = os.path.join(cwd, program) if os.path.dirname(program) else program
+    if shutil.which(sought, path=env.get("PATH")):
+        return
+    hint = f"Write `python {program}`" if program.endswith(".py") else "Check its name, its permissions and PATH"
+    raise ReprotrackError(f'cannot run "{program}": there is no such program. {hint}.', "cannot-run")
 
 
 class Launch:
-    """Raises ReprotrackError for a bad command or a folder in use, and OSError if the folder cannot be written."""
+    """One command and its run folder. Making it begins the run; either `run_…` method runs the command and ends it.
+
+    The command's processes write their traces and facts. Only this process writes how the run ended, so that is known
+    also when they were killed.
+
+    Raises ReprotrackError for a bad command or a folder in use, and OSError if the folder cannot be written.
+    """
 
     def __init__(
         self,
@@ -65,7 +64,8 @@ class Launch:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._command, self._plan = list(command), plan
+        self._command = list(command)
+        self._plan = plan
         self._env = unobserved(os.environ if env is None else env)
         self._cwd = os.path.abspath(cwd or os.getcwd())
         check_command(self._command, self._env, self._cwd)
@@ -84,26 +84,30 @@ class Launch:
             end_now(child)
             self._end("interrupted", child.returncode, None)
             raise
-        status, cause = _status(code, signals)
-        return self._end(status, code, cause)
+        return self._end_with(code, asked_to_stop=signal.SIGINT in signals or signal.SIGTERM in signals)
 
     def run_contained(self, output: IO[bytes], timeout: float | None = None) -> RunInfo:
         """Every process of the command is ended when it exits, times out or this one is interrupted."""
-        options: dict[str, Any] = {"env": self._observed_env(), "cwd": self._cwd, "stdout": output, "stderr": output}
-        child = None
+        contained = running(
+            self._command,
+            env=self._observed_env(),
+            cwd=self._cwd,
+            stdout=output,
+            stderr=output,
+            preexec_fn=die_with_launcher(),
+        )
+        stack = contextlib.ExitStack()
+        with self._starting():
+            child = stack.enter_context(contained)
         try:
-            with contextlib.ExitStack() as stack:
-                with self._starting():
-                    child = stack.enter_context(running(self._command, preexec_fn=die_with_launcher(), **options))
+            with stack:  # the run is ended only once no process is left to write to it
                 code = child.wait(timeout)
         except subprocess.TimeoutExpired:
-            return self._end("killed", child.returncode if child else None, f"timed out after {timeout:g} s")
+            return self._end("killed", child.returncode, f"timed out after {timeout:g} s")
         except BaseException:
-            if child:
-                self._end("interrupted", child.returncode, None)
+            self._end("interrupted", child.returncode, None)
             raise
-        status, cause = _status(code, set())
-        return self._end(status, code, cause)
+        return self._end_with(code, asked_to_stop=False)
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
@@ -115,21 +119,29 @@ class Launch:
             raise ReprotrackError(problem, "cannot-run") from None
 
     def _observed_env(self) -> dict[str, str]:
-        plan = self._plan
         added = {
             "PYTHONPATH": os.pathsep.join(filter(None, (BOOT, self._env.get("PYTHONPATH")))),
             observer.FOLDER: str(self.folder),
-            observer.PLAN: json.dumps(vars(replace(plan, name=None, baseline=None, tags={}))),
+            observer.PLAN: self._plan.encode(),
             observer.XXHASH: str(Path(xxhash.__file__).parents[1]),
         }
-        if plan.extension or plan.only_block is not None or plan.stop_after is not None:
+        if self._plan.acts_before_script:
             added[observer.RERUN] = "1"
         return {**self._env, **added}
+
+    def _end_with(self, code: int, *, asked_to_stop: bool) -> RunInfo:
+        """A script may handle a request to stop and exit with 0. It has not finished even so."""
+        if code == -signal.SIGINT or (code >= 0 and asked_to_stop):
+            return self._end("interrupted", code, None)
+        if code < 0:
+            return self._end("killed", code, signal.strsignal(-code))
+        return self._end("failed" if code else "finished", code, None)
 
     def _end(self, status: Status, code: int | None, error: str | None) -> RunInfo:
         try:
             self.info = end_run(self.folder, self.info, status, code, error)
         except OSError as problem:
+            swallowed(problem)
             say(f"WARNING: the record in {self.folder} could not be finished: {describe(problem)} [not-recording]")
             self.info = replace(self.info, status="killed", exit_code=code, error=describe(problem))
         return self.info

@@ -37,7 +37,8 @@ def _start_sentinel() -> subprocess.Popen[bytes]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # which the child inherits
     try:
         command = [sys.executable, "-I", "-S", "-c", _SENTINEL]
-        return subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        pipe = subprocess.PIPE
+        return subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -50,7 +51,7 @@ def forwarding(child: subprocess.Popen[bytes]) -> Iterator[set[int]]:
 
     def reached_group(number: int) -> bool:
         if not (sentinel and sentinel.stdin and sentinel.stdout):
-            return number == signal.SIGINT
+            return number == signal.SIGINT  # the likely case: Ctrl-C in a terminal
         with swallowing(OSError):
             sentinel.stdin.write(bytes([number]))
             return sentinel.stdout.read(1) == b"y"
@@ -89,11 +90,14 @@ def termination_as_interrupt() -> Iterator[None]:
 
 def exit_like(code: int) -> int:
     """Dies of the signal that the script died of. Returns the exit code otherwise."""
-    if code < 0:
-        with swallowing(ImportError, OSError, ValueError):
-            import resource
+    if code >= 0:
+        return code
+    number = -code
+    with swallowing(ImportError, OSError, ValueError):
+        import resource
 
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the script's core file is the one that matters
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    return code if code >= 0 else 128 - code
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the script's core file is the one that matters
+        if number != signal.SIGKILL:  # which has no handler to reset
+            signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    return 128 + number  # as a shell reports it, should the signal be blocked here

@@ -2,6 +2,8 @@
 
 A rank always is. Any other process is, unless it is a pool or data-loader worker, or a process above it computes too:
 then it is that one's helper, even if it came first.
+
+The processes agree through small files in the run folder, which `settle` clears away when the run has ended.
 """
 
 from __future__ import annotations
@@ -13,9 +15,9 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from reprotrack.errors import swallowing
 from reprotrack.schema.facts import facts_path
@@ -24,30 +26,52 @@ from reprotrack.schema.sealed import write_atomically
 from reprotrack.schema.trace_format import TENSORS, trace_key, trace_path
 
 _CLAIMS = ".claims"
+_TRAINED = "trained"  # an optimizer stepped in a recorded process
 _UNRECORDED = "unrecorded-training"
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process", "joblib.externals.loky.process_executor")
+_POOL_LOOPS = ("worker", "_process_worker")
+_RANK_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class _Claim:
+    pid: int
+    above: list[int]  # the pids of the observed processes that it descends from
+    rank: int | None
 
 
 def _is_worker() -> bool:
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info() is not None:
         return True
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__") in _POOLS and frame.f_code.co_name in ("worker", "_process_worker"):
+        if frame.f_globals.get("__name__") in _POOLS and frame.f_code.co_name in _POOL_LOOPS:
             return True
         frame = frame.f_back
     return False
 
 
-def _rank(ancestors: list[str]) -> int | None:
+def _rank(parents_variables: list[str] | None) -> int | None:
+    """Takes RANK and LOCAL_RANK as the observed process above this one had them."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank()
-    values = [os.environ.get("RANK", ""), os.environ.get("LOCAL_RANK", "")]
-    if ancestors and ancestors[-1].split("/")[1:] == values:
+    variables = [os.environ.get("RANK", ""), os.environ.get("LOCAL_RANK", "")]
+    if variables == parents_variables:
         return None  # only inherited, as by a rank's helper
-    return next((int(value) for value in values if value.isdecimal() and len(value) <= 6), None)
+    for value in variables:
+        if value.isdecimal() and len(value) <= _RANK_DIGITS:
+            return int(value)
+    return None
+
+
+def _elder_siblings() -> int:
+    """How many processes multiprocessing started before this one, from the same parent."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None or not process.current_process()._identity:
+        return 0
+    return process.current_process()._identity[-1] - 1
 
 
 @contextlib.contextmanager
@@ -61,37 +85,40 @@ def _locked(directory: Path) -> Iterator[None]:
         yield
 
 
-def _claims(folder: Path) -> dict[str, dict[str, Any]]:
-    return {path.stem: json.loads(path.read_text()) for path in (folder / _CLAIMS).glob("*.json")}
+def _read_claims(folder: Path) -> dict[str, _Claim]:
+    return {path.stem: _Claim(**json.loads(path.read_bytes())) for path in (folder / _CLAIMS).glob("*.json")}
 
 
-def _drop(folder: Path, key: str) -> None:
-    segments = (folder / TENSORS).glob(f"{key}-*")
-    for path in (trace_path(folder, key), facts_path(folder, key), folder / _CLAIMS / f"{key}.json", *segments):
-        path.unlink(missing_ok=True)
+def _drop_own_helpers(folder: Path) -> None:
+    """Deletes what the processes below this one recorded before it began to compute."""
+    for key, other in _read_claims(folder).items():
+        if other.rank is None and os.getpid() in other.above:
+            segments = (folder / TENSORS).glob(f"{key}-*")
+            for path in (trace_path(folder, key), facts_path(folder, key), folder / _CLAIMS / f"{key}.json", *segments):
+                path.unlink(missing_ok=True)
 
 
 def claim(folder: Path, ancestors: list[str]) -> str | None:
-    """This process's trace key, or None if it is no part of the run."""
+    """This process's trace key, or None if it is no part of the run.
+
+    `ancestors` are the observed processes above this one, the parent last, each as "pid/its RANK/its LOCAL_RANK".
+    """
     if ancestors and _is_worker():  # a Hydra job in a launcher's worker has none: it is a run of its own
         return None
-    rank = _rank(ancestors)
-    above = [int(entry.partition("/")[0]) for entry in ancestors]
+    lineage = [ancestor.split("/") for ancestor in ancestors]
+    rank = _rank(lineage[-1][1:] if lineage else None)
+    own = _Claim(os.getpid(), [int(fields[0]) for fields in lineage], rank)
+    # Siblings start in a fixed order, but reach their first tensor in any.
+    number = _elder_siblings() if ancestors and rank is None else 0
     with _locked(folder / _CLAIMS):
-        others = _claims(folder)
-        if rank is None and any(other["pid"] in above for other in others.values()):
+        if rank is None and any(other.pid in own.above for other in _read_claims(folder).values()):
             return None
-        for key, other in list(others.items()):
-            if other["rank"] is None and os.getpid() in other["above"]:
-                _drop(folder, key)
-                del others[key]
-        # Siblings from multiprocessing start in a fixed order, but reach their first tensor in any.
-        process = sys.modules.get("multiprocessing.process")
-        birth = process.current_process()._identity[-1:] if process and ancestors and rank is None else ()
-        keys = (trace_key(rank or 0, number) for number in count(birth[0] - 1 if birth else 0))
-        key = next(key for key in keys if key not in others)
-        entry = {"pid": os.getpid(), "above": above, "rank": rank}
-        write_atomically(folder / _CLAIMS / f"{key}.json", json.dumps(entry).encode())
+        _drop_own_helpers(folder)
+        taken = _read_claims(folder)
+        while trace_key(rank or 0, number) in taken:
+            number += 1
+        key = trace_key(rank or 0, number)
+        write_atomically(folder / _CLAIMS / f"{key}.json", json.dumps(vars(own)).encode())
     return key
 
 
@@ -99,7 +126,7 @@ def mark_closed(folder: Path, key: str, *, trained: bool) -> None:
     with swallowing(OSError):
         (folder / _CLAIMS / f"{key}.closed").touch()
         if trained:
-            (folder / _CLAIMS / "trained").touch()
+            (folder / _CLAIMS / _TRAINED).touch()
 
 
 def mark_unrecorded_training(folder: Path) -> None:
@@ -109,9 +136,10 @@ def mark_unrecorded_training(folder: Path) -> None:
 
 
 def wait_for_ranks(folder: Path, seconds: float) -> None:
+    """Until each rank has closed its trace."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        ranks = (key for key, other in _claims(folder).items() if other["rank"] is not None)
+        ranks = [key for key, other in _read_claims(folder).items() if other.rank is not None]
         if all((folder / _CLAIMS / f"{key}.closed").exists() for key in ranks):
             return
         time.sleep(0.05)
@@ -123,6 +151,6 @@ def settle(folder: Path) -> tuple[Note, ...]:
     notes: tuple[Note, ...] = ()
     if (claims / _UNRECORDED).exists():
         text = "a worker or helper process trained, and was not recorded"
-        notes = (Note("unrecorded-process", text, gap=not (claims / "trained").exists()),)
+        notes = (Note("unrecorded-process", text, gap=not (claims / _TRAINED).exists()),)
     shutil.rmtree(claims, ignore_errors=True)
     return notes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from reprotrack.errors import swallowed
 from reprotrack.observed.patching import drop_own_frame
 
 FORWARDS_CALLS = True  # see origins.py
@@ -15,11 +16,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class _Loader:
+class _NotifyingLoader:
     """Stands in for a module's loader until the module runs, then gives the real one back."""
 
     def __init__(self, loader: Any, imported: Callable[[str], None]) -> None:
-        self._loader, self._imported = loader, imported
+        self._loader = loader
+        self._imported = imported
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -35,7 +37,13 @@ class _Loader:
         self._imported(name)
 
 
-class ImportWatch:
+class ImportHooks:
+    """A finder that finds nothing itself: it asks the others, and puts a loader of its own into their answer.
+
+    Each callback runs once, before the import statement returns, or at once if the module is loaded already. A
+    callback's error goes to `failed`, and neither stops the other callbacks nor reaches the script.
+    """
+
     def __init__(self, failed: Callable[[Exception], None]) -> None:
         self._failed = failed
         self._waiting: dict[str, list[Callable[[Any], object]]] = {}
@@ -58,18 +66,28 @@ class ImportWatch:
             return None
         self._finding.add(name)  # other watchers, such as MLflow's, ask every finder again
         try:
-            finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+            spec = self._ask_other_finders(name, path, target)
         finally:
             self._finding.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader, self._imported)  # type: ignore[assignment]
         return spec
 
+    def _ask_other_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        for finder in list(sys.meta_path):
+            if finder is not self and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    return spec
+        return None
+
     def _imported(self, name: str) -> None:
-        if module := sys.modules.get(name):
-            for callback in self._waiting.pop(name, ()):
-                try:
-                    callback(module)
-                except Exception as error:
-                    self._failed(error)
+        module = sys.modules.get(name)  # a module may put another object in its place
+        if module is None:
+            return
+        for callback in self._waiting.pop(name, ()):
+            try:
+                callback(module)
+            except Exception as error:
+                swallowed(error)
+                self._failed(error)

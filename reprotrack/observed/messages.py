@@ -1,9 +1,11 @@
-"""The only way in which the observed process speaks."""
+"""The only way in which the observed process speaks. Loaded before the user's script, so its imports wait."""
 
 from __future__ import annotations
 
 import os
 import sys
+
+from reprotrack.errors import swallowed, swallowing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,16 +16,14 @@ if TYPE_CHECKING:
 
 def say(text: str) -> None:
     """Writes past the script's `sys.stderr`, which may be a log or closed, except in a notebook."""
-    line = "".join(
-        char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in f"reprotrack: {text}\n"
-    )
-    try:
+    from reprotrack.text import printable
+
+    line = printable(f"reprotrack: {text}\n")
+    with swallowing(OSError, ValueError):
         if "ipykernel" in sys.modules:
             sys.stderr.write(line)
         else:
             os.write(2, line.encode(errors="backslashreplace"))
-    except (OSError, ValueError):
-        pass
 
 
 def describe(error: BaseException) -> str:
@@ -34,7 +34,8 @@ def describe(error: BaseException) -> str:
 
     try:
         lines = str(error).strip().splitlines()
-    except Exception:
+    except Exception as failure:  # the script's own exceptions may print in any way
+        swallowed(failure)
         lines = []
     return redact_text(": ".join([type(error).__name__, *lines[:1]]))[:300]
 
@@ -48,10 +49,12 @@ def say_recorded(info: RunInfo, folder: Path, upload_lines: list[str]) -> None:
         ending = "" if info.status == "finished" else f" ({info.status})"
         shown = folder.relative_to(info.cwd) if folder.is_relative_to(info.cwd) else folder
         say(f'recorded "{info.name}"{ending} in {shown}')
+        for note in info.notes:
+            say(f"WARNING: {note.text} [{note.slug}]")
     elif info.status == "finished":
         say(
             "WARNING: no tensor was recorded. It takes a torch module call, a backward pass or `reprotrack.watch`, in "
             "a Python started without -I, -E or -S. Spawned processes need `reprotrack run`. [nothing-recorded]"
         )
-    for line in [f"WARNING: {note.text} [{note.slug}]" for note in info.notes if info.traces] + upload_lines:
+    for line in upload_lines:
         say(line)

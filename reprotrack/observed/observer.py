@@ -8,15 +8,20 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from _thread import get_ident
 
-from reprotrack.observed.import_hooks import ImportWatch
+from reprotrack.errors import swallowed
+from reprotrack.observed.import_hooks import ImportHooks
 from reprotrack.observed.messages import describe, not_recording, say
+from reprotrack.observed.patching import MissingName, Patches, is_interrupt
+from reprotrack.observed.torch.compat import is_real_torch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
     from pathlib import Path
-    from typing import Any
+    from types import ModuleType
 
     from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
     from reprotrack.observed.plan import Plan
@@ -28,36 +33,57 @@ FOLDER = "REPROTRACK_LAUNCH"
 PLAN = "REPROTRACK_PLAN"
 RERUN = "REPROTRACK_RERUN"  # the plan is needed before the script starts
 XXHASH = "REPROTRACK_XXHASH"  # where the launcher's copy is, for an interpreter without its own
-LINEAGE = "REPROTRACK_LINEAGE"  # the observed processes above this one, each as "pid/its RANK/its LOCAL_RANK"
+LINEAGE = "REPROTRACK_LINEAGE"  # the observed processes above this one, as `claims.claim` takes them
 SESSION = "REPROTRACK_SESSION"  # set by a Hydra job or `record()` block, for the ranks that it starts
+VARIABLES = (FOLDER, PLAN, RERUN, XXHASH, LINEAGE, SESSION)
+
+_plan_at_start = os.environ.get(PLAN, "{}")  # a script may clear its environment
 
 current: Observer | None = None
 
 
-def _own_entry() -> str:
+def _lineage_entry() -> str:
     return "/".join((str(os.getpid()), os.environ.get("RANK", ""), os.environ.get("LOCAL_RANK", "")))
 
 
 class Observer:
+    """A process has at most one, `current`. It goes through these states, in order:
+
+    1. Idle. A trial can add its callbacks. If only one `record()` block is to be recorded, it stays idle until then.
+    2. Watching, from `watch` on. Facts are noted, and torch is hooked once the script has imported it.
+    3. Decided, at the first tensor. Either this process is part of the run and has a `recorder`, or it is a helper.
+    4. Closed. The record is written, and every patch is undone.
+
+    A forked child goes back to watching. No failure of ours reaches the script: it stops the recorder, and leaves a gap
+    in the record, so that the record can never be called identical to another.
+    """
+
     def __init__(self, folder: str, plan: Plan | None = None) -> None:
+        """Without a plan, this process belongs to a launched command, and its environment holds the plan."""
         global current
         current = self
         self.launched = plan is None
-        self.on_start: list[Callable[[], object]] = []
-        self.on_step: list[Callable[[int], object]] = []
+        self.on_start: list[Callable[[], object]] = []  # called once there is a recorder
+        self.on_step: list[Callable[[int], object]] = []  # called with the step that has just ended
         self.on_close: list[Callable[[], object]] = []
         self.stop_after: int | None = None  # an `on_step` callback may set it
         self.recorder: Recorder | None = None
-        self.witness: FactWatcher | None = None
+        self.fact_watcher: FactWatcher | None = None  # set from `watch` until `close`
         self.ancestors = os.environ.get(LINEAGE, "").split()
-        self._folder, self._plan = folder, plan
-        self._entry = _own_entry()
-        self._recording: ProcessRecord | None = None
+        self._folder = folder
+        self._plan = plan
+        self._lineage_entry = _lineage_entry()
+        self._record: ProcessRecord | None = None
         self._undecided = False
-        self._bystander = False
-        self._undo: list[Callable[[], object]] = []
-        self._imports = ImportWatch(lambda error: not_recording(describe(error)))
+        self._reports_training = False  # a helper does so once
+        self._refusal: str | None = None  # why torch could not be hooked
+        self._patches = Patches()
+        self._imports = ImportHooks(lambda error: not_recording(describe(error)))
         self.on_import = self._imports.on_import
+
+    @property
+    def witness(self) -> FactWatcher | None:
+        return self.fact_watcher
 
     @property
     def folder(self) -> Path:
@@ -68,11 +94,9 @@ class Observer:
     @property
     def plan(self) -> Plan:
         if self._plan is None:
-            import json
-
             from reprotrack.observed.plan import Plan
 
-            self._plan = Plan(**json.loads(_plan_at_start))
+            self._plan = Plan.decode(_plan_at_start)
         return self._plan
 
     @property
@@ -82,80 +106,148 @@ class Observer:
     @property
     def key(self) -> str | None:
         """This process's trace."""
-        return self._recording.key if self._recording else None
+        return self._record.key if self._record else None
 
     @property
     def step(self) -> int:
-        return self.recorder.tape.block.step if self.recorder else 0
+        return self.recorder.steps.current.number if self.recorder else 0
 
     def watch(self, *, from_start: bool) -> None:
         from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
 
         self._undecided = True
-        self.witness = FactWatcher(self.on_import, from_start=from_start)
-        self._undo.append(self.witness.close)
+        self.fact_watcher = FactWatcher(self.on_import, from_start=from_start)
+        self._patches.on_undo(self.fact_watcher.close)
         self.on_import("torch", self._hook_torch)
         self.on_import("mlflow", self._hook_mlflow)
 
-    def _hook_mlflow(self, mlflow: Any) -> None:
+    def _hook_mlflow(self, mlflow: ModuleType) -> None:
         from reprotrack.observed.watch.mlflow_runs import watch_script_runs
 
-        self._undo.append(watch_script_runs(self.on_import, self.folder))
+        self._patches.on_undo(watch_script_runs(self.on_import, self.folder))
 
-    def _hook_torch(self, torch: Any) -> None:
-        if not hasattr(torch, "nn"):
-            return  # a local file of that name
-        from reprotrack.observed.recorder import hooks
+    def _hook_torch(self, torch: ModuleType) -> None:
+        if not is_real_torch(torch):
+            return
+        try:
+            from reprotrack.observed.recorder.hooks import install_hooks
 
-        self._undo.append(hooks.install(torch, self))
-        if self.recorder:
-            self.recorder.use_torch(torch)
+            with self._patches.all_or_nothing():
+                install_hooks(torch, self, self._patches)
+                if self.recorder:
+                    self.recorder.use_torch(torch)
+        except Exception as error:
+            swallowed(error)
+            self._refusal = _describe_refusal(error)
+            self._give_up(self._refusal)
 
-    def start(self, *, trains: bool = False) -> Recorder | None:
-        """Called at each tensor until there is a recorder. The first call decides whether there will be one."""
-        if self._undecided:
-            self._undecided = False
-            try:
-                from reprotrack.observed.recorder.process_record import ProcessRecord
+    def admit(self, *, trains: bool = False) -> Recorder | None:
+        """Called for each tensor. Returns the recorder, if it runs and the calling thread may use it."""
+        recorder = self.recorder or self._start()
+        if recorder is None:
+            if trains and self._reports_training:
+                self._report_training()
+            return None
+        if recorder.stopped:
+            return None
+        if recorder.thread == get_ident() or recorder.move_to_this_thread(trains=trains):
+            return recorder
+        return None
 
-                self._recording = ProcessRecord.claim(self)
-                self._bystander = self._recording is None
-            except Exception as error:
-                not_recording(describe(error))
-            if self._recording:
-                self.recorder = self._recording.recorder
-                for callback in self.on_start:
-                    callback()
-        if trains and self._bystander:
-            from reprotrack.observed.claims import mark_unrecorded_training
+    def stop_recording(self, error: BaseException) -> None:
+        """For any error caught while recording. An interrupt is the script's, and is raised again."""
+        problem = f"recording stopped in step {self.step} on {describe(error)}"
+        if is_interrupt(error):
+            if self.recorder:
+                self.recorder.stop(problem)
+            raise error
+        swallowed(error)
+        self._give_up(problem)
 
-            self._bystander = False
-            mark_unrecorded_training(self.folder)
+    def _give_up(self, problem: str) -> None:
+        """Starts a record even now, to hold the gap. Otherwise what is recorded later or elsewhere would look whole."""
+        recorder = self.recorder or self._start()
+        if recorder and not recorder.stopped:
+            recorder.stop(problem)
+            not_recording(problem)
+
+    def _start(self) -> Recorder | None:
+        """The first call decides whether this process has a recorder."""
+        if not self._undecided:
+            return None
+        self._undecided = False
+        try:
+            self._claim_record()
+        except Exception as error:
+            swallowed(error)
+            not_recording(describe(error))
+            if self._record:
+                self._record.recorder.stop(describe(error))
+        if self.recorder and self._refusal:  # a forked child inherits it
+            self._give_up(self._refusal)
+        elif self.recorder:
+            self._run_start_callbacks()
         return self.recorder
+
+    def _claim_record(self) -> None:
+        from reprotrack.observed.recorder.process_record import claim_record
+
+        assert self.fact_watcher
+        self._record = claim_record(self.folder, self.ancestors, self.plan, self.fact_watcher, self._step_ended)
+        if self._record is None:
+            self._reports_training = True
+            return
+        torch = sys.modules.get("torch")
+        if is_real_torch(torch) and not self._refusal:
+            self._record.recorder.use_torch(torch)
+        self.recorder = self._record.recorder
+        process = sys.modules.get("multiprocessing.process")
+        if process and process.parent_process():  # multiprocessing ends a forked child without running atexit
+            sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
+
+    def _run_start_callbacks(self) -> None:
+        try:
+            for callback in self.on_start:
+                callback()
+        except Exception as error:
+            self.stop_recording(error)
+
+    def _report_training(self) -> None:
+        from reprotrack.observed.claims import mark_unrecorded_training
+
+        self._reports_training = False
+        mark_unrecorded_training(self.folder)
+
+    def _step_ended(self, step: int) -> None:
+        for callback in self.on_step:
+            callback(step)
+        if self.stop_after is not None and step >= self.stop_after and self.recorder:
+            self.recorder.note_early_end(step)
+            self.exit()
 
     def close(self) -> None:
         self._undecided = False
-        witness, self.witness = self.witness, None
-        if witness is None:
+        fact_watcher, self.fact_watcher = self.fact_watcher, None
+        if fact_watcher is None:
             return
         try:
             for callback in self.on_close:
                 callback()
-            if self._recording:
-                self._recording.close()
+            if self._record:
+                self._record.close(at_exit=self.launched)
             elif not self.ancestors:
                 from reprotrack.observed.recorder.process_record import write_lone_facts
 
-                write_lone_facts(self.folder, witness)
+                write_lone_facts(self.folder, fact_watcher)
         except Exception as error:
+            swallowed(error)
             not_recording(describe(error))
         finally:
-            self.recorder = self._recording = None
-            while self._undo:
-                self._undo.pop()()
+            self.recorder = self._record = None
+            self._patches.undo()
 
     def exit(self, code: int = 0) -> None:
-        """Ends a rerun without running the rest of the script, its `finally` blocks or its exit handlers."""
+        """Ends a trial without running the rest of the script, its `finally` blocks or its exit handlers."""
         try:
             self.close()
             sys.stdout.flush()
@@ -172,13 +264,19 @@ class Observer:
 
     def forked(self) -> None:
         """The child inherits the hooks, but neither the trace nor its threads. It may yet turn out to be a rank."""
-        if self._recording:
-            self._recording.disown()
-        self.recorder = self._recording = None
-        self.ancestors = [*self.ancestors, self._entry]
-        self._entry = _own_entry()
-        self._undecided = self.witness is not None
+        if self._record:
+            self._record.disown()
+        self.recorder = self._record = None
+        self.ancestors = [*self.ancestors, self._lineage_entry]
+        self._lineage_entry = _lineage_entry()
+        self._undecided = self.fact_watcher is not None
         self.on_close.clear()
+
+
+def _describe_refusal(error: Exception) -> str:
+    if isinstance(error, MissingName):
+        return f"{error}, which recording needs. reprotrack is tested with torch 2.11 and 2.13"
+    return f"torch could not be hooked: {describe(error)}"
 
 
 class _LaunchersXxhash:
@@ -187,7 +285,7 @@ class _LaunchersXxhash:
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "xxhash":
             return None
         from importlib.machinery import PathFinder
@@ -196,22 +294,31 @@ class _LaunchersXxhash:
 
 
 def observe_launched_process() -> None:
+    """Runs in each Python process of a launched command, before any of the user's code."""
     observer = Observer(os.environ[FOLDER])
-    os.environ[LINEAGE] = " ".join([*observer.ancestors, _own_entry()])
+    os.environ[LINEAGE] = " ".join([*observer.ancestors, _lineage_entry()])
     sys.meta_path.append(_LaunchersXxhash(os.environ.get(XXHASH, "")))
     atexit.register(observer.close)
-    plan = observer.plan if os.environ.get(RERUN) else None
-    if plan:
+    if os.environ.get(RERUN):
+        _prepare_trial(observer)
+        if observer.plan.only_block is not None:
+            return
+    observer.watch(from_start=True)
+
+
+def _prepare_trial(observer: Observer) -> None:
+    try:
+        plan = observer.plan
         observer.stop_after = plan.stop_after
-    if plan and plan.extension:
-        try:
+        if plan.extension:
             __import__(plan.extension)
             sys.modules[plan.extension].install(observer, plan.extension_argument)
-        except Exception as error:  # a rerun without its shield could overwrite the user's files
+    except Exception as error:  # a trial without its shield could overwrite the user's files
+        try:
+            swallowed(error)
             say(f"error: the rerun could not be prepared: {describe(error)}")
+        finally:
             os._exit(2)
-    if not plan or plan.only_block is None:
-        observer.watch(from_start=True)
 
 
 def _after_fork() -> None:
@@ -219,6 +326,5 @@ def _after_fork() -> None:
         current.forked()
 
 
-_plan_at_start = os.environ.get(PLAN, "{}")  # a script may clear its environment
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -10,27 +10,32 @@ from __future__ import annotations
 import os
 import sys
 
-import reprotrack
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Literal
+
+    Origin = Literal["user", "library", "python", "reprotrack"]
 
 FORWARDS_CALLS = True
 
-_OURS = os.path.join(os.path.abspath(reprotrack.__path__[0]), "")
-_PLUGIN = os.path.join(os.path.dirname(os.path.dirname(_OURS)), "hydra_plugins", "reprotrack")
-_OBSERVING = os.path.join(os.path.dirname(os.path.abspath(__file__)), "")
+# A code object's file name keeps any ".." of the sys.path entry that it was found under, so ours have two spellings.
+_OBSERVING = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_PLUGIN = os.path.join(os.path.dirname(_PACKAGE), "hydra_plugins", "reprotrack")
+_OURS = (_PACKAGE + os.sep, os.path.abspath(_PACKAGE) + os.sep, _PLUGIN, os.path.abspath(_PLUGIN))
 _STDLIB = os.path.dirname(os.__file__) + os.sep
-_SITE = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_SITE_PACKAGES = f"{os.sep}site-packages{os.sep}"
+_DIST_PACKAGES = f"{os.sep}dist-packages{os.sep}"
+# Not whole prefixes, since a project may lie in /usr/src, or right beside its environment's bin/ and lib/.
+_IN_USR = ("lib", "share/", "bin/", "include/", "cuda")
+_IN_ENVIRONMENT = ("bin/", "lib/", "lib64/", "share/", "conda-meta/", "Scripts\\", "pyvenv.cfg")
 _SYSTEM = (
-    *(f"/{name}/" for name in ("proc", "sys", "etc", "lib", "lib64", "bin", "run/secrets", "var/run")),
-    *(f"/usr/{place}{name}" for place in ("", "local/") for name in ("lib", "share/", "bin/", "include/", "cuda")),
-    *(
-        os.path.join(prefix, name)
-        for prefix in {sys.prefix, sys.base_prefix}
-        for name in ("bin/", "lib/", "lib64/", "share/", "conda-meta/", "Scripts\\", "pyvenv.cfg")
-    ),
+    *("/proc/", "/sys/", "/etc/", "/lib/", "/lib64/", "/bin/", "/run/secrets/", "/var/run/"),
+    *(f"/usr/{name}" for name in _IN_USR),
+    *(f"/usr/local/{name}" for name in _IN_USR),
+    *(os.path.join(sys.prefix, name) for name in _IN_ENVIRONMENT),
+    *(os.path.join(sys.base_prefix, name) for name in _IN_ENVIRONMENT),
 )
 _GENERATED = tuple(
     os.sep + name.replace("/", os.sep)
@@ -40,14 +45,14 @@ _GENERATED = tuple(
 
 def is_installed(path: str) -> bool:
     """A quick test for the thousands of files that importing torch opens."""
-    return _SITE[0] in path or _SITE[1] in path or path.startswith(_STDLIB)
+    return _SITE_PACKAGES in path or _DIST_PACKAGES in path or path.startswith(_STDLIB)
 
 
-def origin(path: str) -> str:
-    """For an absolute path or a code object's file name: "user", "library", "python" or "reprotrack"."""
-    if path.startswith((_OURS, _PLUGIN)):
+def origin(path: str) -> Origin:
+    """For an absolute path or a code object's file name."""
+    if path.startswith(_OURS):
         return "reprotrack"
-    if _SITE[0] in path or _SITE[1] in path:
+    if _SITE_PACKAGES in path or _DIST_PACKAGES in path:
         return "library"
     if path.startswith((_STDLIB, "<frozen ")):
         return "python"
@@ -58,7 +63,7 @@ def origin(path: str) -> str:
 
 def installed_name(path: str) -> str:
     """The part of a library's path below site-packages, with forward slashes; else empty."""
-    for site in _SITE:
+    for site in (_SITE_PACKAGES, _DIST_PACKAGES):
         if site in path:
             return path.rpartition(site)[2].replace(os.sep, "/")
     return ""
@@ -84,9 +89,12 @@ def reprotrack_is_at_work() -> bool:
 def users_frame() -> FrameType | None:
     """The innermost frame of the user's own files. Code without a file, such as a dataclass's, has no line to show."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (file_of(frame).startswith("<") or origin(file_of(frame)) != "user"):
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not path.startswith("<") and origin(path) == "user":
+            return frame
         frame = frame.f_back
-    return frame
+    return None
 
 
 def caller() -> FrameType | None:
@@ -108,10 +116,12 @@ def direct_caller(*through: str) -> FrameType | None:
 
 
 def file_of(frame: FrameType | None) -> str:
+    """Where there is no frame, Python itself is calling, as at start-up. `origin` then says so."""
     return "<frozen nobody>" if frame is None else frame.f_code.co_filename
 
 
 def shown_path(path: str, cwd: str) -> str:
     """Relative where it lies under `cwd`, so that two checkouts give the same ids."""
-    inside = cwd.rstrip(os.sep) + os.sep
-    return "." if path == cwd else path.removeprefix(inside).replace(os.sep, "/")
+    if path == cwd:
+        return "."
+    return path.removeprefix(cwd.rstrip(os.sep) + os.sep).replace(os.sep, "/")

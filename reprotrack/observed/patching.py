@@ -6,11 +6,15 @@ Every change is made through a `Patches`, and holds to three rules:
 - A group of changes is made whole or not at all: see `Patches.all_or_nothing`.
 - It does not show. A wrapper has the original's name, pickles like it, and leaves no frame in a traceback.
 
+There are two limits. Pickle finds a function by its name, so an original that the script took before the change cannot
+be pickled while the change lasts, nor a wrapper after it. And a warning's `stacklevel` counts a wrapper's frames.
+
 This is loaded before the user's script, so it imports nothing that is not loaded already.
 """
 
 from __future__ import annotations
 
+import _signal
 import sys
 
 from reprotrack.errors import swallowed
@@ -50,11 +54,26 @@ def drop_own_frame(error: BaseException) -> None:
         error.__traceback__ = error.__traceback__.tb_next
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Whether an error caught in our code is the script's own: Ctrl-C, an exit, or what a signal handler raised."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = [_signal.getsignal(number) for number in _signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # a partial holds its function there
+    codes = [getattr(function, "__code__", None) for function in functions]
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_code not in codes:
+        traceback = traceback.tb_next
+    return traceback is not None
+
+
 def notify(listener: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Calls a listener whose failure the script must not notice."""
     try:
         listener(*args, **kwargs)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         swallowed(error)
 
 
@@ -95,8 +114,7 @@ class Patches:
 
     def undo(self) -> None:
         self.active = False
-        while self._undo:
-            self._undo.pop()()
+        _undo_down_to(self._undo, 0)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         """Raises MissingName unless `owner` itself defines `name`."""
@@ -114,9 +132,13 @@ class Patches:
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> Any:
         """Replaces a function with `make_wrapper(function)`, and returns that. For wrappers on a hot path."""
         original = look_up(owner, name)
+        stored: Any = vars(owner).get(name)
+        decorated = isinstance(stored, staticmethod | classmethod)
+        if decorated:
+            original = stored.__func__
         wrapper = make_wrapper(original)
         _disguise(wrapper, original, owner, name)
-        self.replace(owner, name, wrapper)
+        self.replace(owner, name, type(stored)(wrapper) if decorated else wrapper)
         return wrapper
 
     def observe(
@@ -139,7 +161,11 @@ class Patches:
         self.intercept(owner, name, observed)
 
     def intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
-        """Sends a function's calls to `handler(function, *arguments)`."""
+        """Sends a function's calls to `handler(function, *arguments)`.
+
+        A method's arguments begin with its instance, a class method's with its class. A handler that lets the
+        function's errors through calls `drop_own_frame`.
+        """
 
         def make_wrapper(original: Any) -> Any:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -151,9 +177,8 @@ class Patches:
                     drop_own_frame(error)
                     raise
 
-            if hasattr(type(original), "__get__") and not hasattr(original, "__self__"):
-                return wrapper
-            return _Unbound(wrapper)
+            becomes_method = hasattr(type(original), "__get__") and not hasattr(original, "__self__")
+            return wrapper if becomes_method else _NonBindingWrapper(wrapper, original)
 
         self.wrap(owner, name, make_wrapper)
 
@@ -171,6 +196,12 @@ class Patches:
         self._undo.append(stop_listening)
 
 
+def _undo_down_to(undo: list[Callable[[], object]], remaining: int) -> None:
+    """A change that cannot be undone does not keep the others in place."""
+    while len(undo) > remaining:
+        notify(undo.pop(), (), {})
+
+
 class _AllOrNothing:
     def __init__(self, undo: list[Callable[[], object]]) -> None:
         self._undo = undo
@@ -180,18 +211,25 @@ class _AllOrNothing:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        while error is not None and len(self._undo) > self._earlier:
-            self._undo.pop()()
+        if error is not None:
+            _undo_down_to(self._undo, self._earlier)
 
 
-class _Unbound:
+class _NonBindingWrapper:
     """Stands in for a built-in or a bound method, which does not become a method of a class that stores it."""
 
-    __slots__ = ("__dict__", "__weakref__", "_function")
-    __name__: str
+    __slots__ = ("__dict__", "__weakref__", "_function", "_original")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], original: object) -> None:
         self._function = function
+        self._original = original
+
+    def __getattr__(self, name: str) -> Any:
+        """For what only the original has, such as the generator that is `random.seed.__self__`."""
+        return getattr(self._original, name)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -201,4 +239,4 @@ class _Unbound:
             raise
 
     def __reduce__(self) -> str:
-        return self.__name__
+        return self.__qualname__

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from reprotrack.errors import ReprotrackError
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
@@ -20,8 +21,14 @@ def parse_size(size: int | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def _is_name(text: str) -> bool:
+    return 0 < len(text.strip()) <= _NAME_LENGTH and text.isprintable()
+
+
 @dataclass(frozen=True)
 class Plan:
+    """The options of one recording. Raises ReprotrackError for a bad one."""
+
     out: str | None = None  # the run folder; by default a new one under `home()`
     name: str | None = None
     baseline: str | None = None
@@ -29,7 +36,7 @@ class Plan:
     keep_bytes: int = DEFAULT_KEEP_BYTES
     tags: dict[str, str] = field(default_factory=dict)
 
-    # The rest is for reruns.
+    # The rest is for trials.
 
     # End the process, as if it had finished, once this step is written. The record gets the gap note "stopped-early".
     stop_after: int | None = None
@@ -42,7 +49,20 @@ class Plan:
     def __post_init__(self) -> None:
         if self.level not in LEVELS:
             raise ReprotrackError(f'"{self.level}" is not a level. Choose from {", ".join(LEVELS)}.', "bad-option")
-        if self.name is not None and not (0 < len(self.name.strip()) <= _NAME_LENGTH and self.name.isprintable()):
+        if self.name is not None and not _is_name(self.name):
             raise ReprotrackError(
                 f"{self.name[:60]!r} cannot name a run. Use 1 to {_NAME_LENGTH} printable characters.", "bad-option"
             )
+
+    @property
+    def acts_before_script(self) -> bool:
+        """Whether a process must read the plan at start-up. Any other plan can wait for the first tensor."""
+        return bool(self.extension) or self.only_block is not None or self.stop_after is not None
+
+    def encode(self) -> str:
+        """For the environment of a launched command, and so without what only the launcher needs."""
+        return json.dumps(vars(replace(self, name=None, baseline=None, tags={})))
+
+    @classmethod
+    def decode(cls, text: str) -> Plan:
+        return cls(**json.loads(text))

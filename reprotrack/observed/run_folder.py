@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from reprotrack import __version__
 from reprotrack.errors import ReprotrackError, swallowing
@@ -30,12 +31,25 @@ from reprotrack.schema.run import (
 from reprotrack.schema.sealed import write_atomically
 from reprotrack.schema.trace_format import trace_keys
 
-_RANK_WAIT = 60
+_RANK_WAIT_SECONDS = 60
 
 
-def locate(plan: Plan, cwd: str, run_id: str, started: float) -> Path:
-    folder = Path(cwd, os.path.expanduser(plan.out)) if plan.out else default_folder(run_id, started, cwd)
-    return Path(os.path.realpath(folder))
+class RunIdentity(NamedTuple):
+    """What a default folder is named after."""
+
+    id: str
+    started: float  # seconds since the epoch
+
+
+def is_later_rank() -> bool:
+    """The first rank on a machine makes the folder; the others find it."""
+    return os.environ.get("LOCAL_RANK", "0") != "0"
+
+
+def locate(plan: Plan, cwd: str, identity: RunIdentity) -> Path:
+    if plan.out:
+        return Path(os.path.realpath(Path(cwd, os.path.expanduser(plan.out))))
+    return Path(os.path.realpath(default_folder(identity.id, identity.started, cwd)))
 
 
 def begin_run(
@@ -45,24 +59,25 @@ def begin_run(
     cwd: str,
     *,
     ordinal: int = 0,
-    shared: tuple[str, float] | None = None,
+    shared: RunIdentity | None = None,
 ) -> tuple[Path, RunInfo]:
     """Raises ReprotrackError if `plan.out` is taken, and OSError if nothing can be written.
 
-    `shared` is the id and time from which the ranks of one job each work out the same folder.
+    `shared` is the identity that the ranks of one job each work out, so that they meet in one folder.
     """
     started = time.time()
-    run_id, folder_time = shared or (new_run_id(), started)
-    folder = locate(plan, cwd, run_id, folder_time)
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        held = "another run" if (folder / RUN_FILE).exists() else "something else"
-        raise ReprotrackError(f"{folder} already holds {held}. Name a new or empty folder.", "folder-in-use")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not plan.out and not os.environ.get("REPROTRACK_HOME") and not (home(cwd) / ".gitignore").exists():
-        (home(cwd) / ".gitignore").write_text("*\n")
+    identity = shared or RunIdentity(new_run_id(), started)
+    folder = locate(plan, cwd, identity)
+    _make_empty_folder(folder)
+    if plan.out:
+        _reserve(folder)
+        default_name = folder.name
+    else:
+        _hide_home_from_git(cwd)
+        default_name = f"run-{identity.id[:8]}"
     info = RunInfo(
-        id=run_id,
-        name=redact_text(plan.name or (folder.name if plan.out else f"run-{run_id[:8]}")),
+        id=identity.id,
+        name=redact_text(plan.name or default_name),
         entry=entry,
         command=redact_command(command),
         cwd=cwd,
@@ -76,25 +91,40 @@ def begin_run(
         baseline=plan.baseline,
         tags=plan.tags,
     )
-    try:
-        if plan.out:
-            (folder / RUN_FILE).touch(exist_ok=False)
-    except FileExistsError:
-        raise ReprotrackError(f"another run has just taken {folder}. Name another folder.", "folder-in-use") from None
     write_run(folder, info)
     return folder, info
 
 
-def read_identity(folder: Path) -> tuple[str, float]:
-    """The run's id and start. Waits, since a rank may be ahead of the one that makes the folder."""
-    deadline = time.monotonic() + (_RANK_WAIT if os.environ.get("LOCAL_RANK", "0") != "0" else 0)
-    while time.monotonic() < deadline:
-        with swallowing(OSError):
-            if (folder / RUN_FILE).stat().st_size:
-                break
+def _make_empty_folder(folder: Path) -> None:
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        held = "another run" if (folder / RUN_FILE).exists() else "something else"
+        raise ReprotrackError(f"{folder} already holds {held}. Name a new or empty folder.", "folder-in-use")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _reserve(folder: Path) -> None:
+    """Of two runs that were given the same empty folder at once, only one gets it."""
+    try:
+        (folder / RUN_FILE).touch(exist_ok=False)
+    except FileExistsError:
+        raise ReprotrackError(f"another run has just taken {folder}. Name another folder.", "folder-in-use") from None
+
+
+def _hide_home_from_git(cwd: str | os.PathLike[str] | None) -> None:
+    """A home that the user chose is left as it is."""
+    ignore_file = home(cwd) / ".gitignore"
+    if not os.environ.get("REPROTRACK_HOME") and not ignore_file.exists():
+        ignore_file.write_text("*\n")
+
+
+def read_identity(folder: Path) -> RunIdentity:
+    """A later rank waits for it, since it may be ahead of the one that makes the folder."""
+    path = folder / RUN_FILE
+    deadline = time.monotonic() + _RANK_WAIT_SECONDS
+    while is_later_rank() and time.monotonic() < deadline and not (path.exists() and path.stat().st_size):
         time.sleep(0.05)
-    body = json.loads((folder / RUN_FILE).read_bytes())
-    return body["id"], body["started"]
+    body = json.loads(path.read_bytes())
+    return RunIdentity(body["id"], body["started"])
 
 
 def end_run(folder: Path, info: RunInfo, status: Status, exit_code: int | None, error: str | None = None) -> RunInfo:
@@ -115,6 +145,5 @@ def remember(folder: Path, info: RunInfo, cwd: str | os.PathLike[str] | None = N
     entry = {"folder": str(folder.resolve()), "name": info.name, "started": info.started}
     with swallowing(OSError):
         (home(cwd) / ELSEWHERE).mkdir(parents=True, exist_ok=True)
-        if not os.environ.get("REPROTRACK_HOME") and not (home(cwd) / ".gitignore").exists():
-            (home(cwd) / ".gitignore").write_text("*\n")
+        _hide_home_from_git(cwd)
         write_atomically(home(cwd) / ELSEWHERE / f"{info.id}.json", json.dumps(entry).encode())

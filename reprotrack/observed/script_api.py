@@ -14,10 +14,7 @@ from reprotrack.observed import observer
 from reprotrack.observed.background_upload import BackgroundUpload
 from reprotrack.observed.messages import say_recorded
 from reprotrack.observed.plan import Plan, parse_size
-from reprotrack.observed.recorder.failures import stop_recording
-from reprotrack.observed.recorder.recorder import Recorder
-from reprotrack.observed.recorder.threads import admit
-from reprotrack.observed.recorder.watched_values import pieces
+from reprotrack.observed.recorder.watched_values import split_watched
 from reprotrack.observed.run_folder import remember
 from reprotrack.observed.session import Session, own_command
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, Entry
@@ -29,7 +26,11 @@ class Recording:
     """What `record` returns. It can be passed wherever a run is asked for."""
 
     def __init__(self, plan: Plan, mlflow: bool, entry: Entry, command: Sequence[str], cwd: str | None = None) -> None:
-        self._plan, self._mlflow, self._entry, self._command, self._cwd = plan, mlflow, entry, command, cwd
+        self._plan = plan
+        self._mlflow = mlflow
+        self._entry = entry
+        self._command = command
+        self._cwd = cwd
         self._session: Session | None = None
         self._upload: BackgroundUpload | None = None
 
@@ -45,15 +46,18 @@ class Recording:
 
     def __enter__(self) -> Recording:
         self._session = session = Session(self._plan, self._entry, self._command, self._cwd or os.getcwd())
-        if session.info and session.folder and (self._mlflow or self._plan.baseline):
+        if session.info is None or session.folder is None:  # the run is another's, or could not begin
+            return self
+        if self._mlflow or self._plan.baseline:
             self._upload = BackgroundUpload(session.folder, mlflow=self._mlflow)
             self._upload.start()
-        elif session.info and session.folder and self._plan.name:
+        elif self._plan.name:
             remember(session.folder, session.info, session.info.cwd)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        session, upload, self._upload = self._session, self._upload, None
+        session = self._session
+        upload, self._upload = self._upload, None
         if session and session.end(error) and session.info and session.folder:
             say_recorded(session.info, session.folder, upload.finish() if upload else [])
 
@@ -78,32 +82,32 @@ def record(
     return Recording(plan, mlflow, "record", own_command())
 
 
-def _recorder() -> Recorder | None:
-    recorder = admit(observer.current) if observer.current else None
-    return None if recorder is None or recorder.stopped else recorder
-
-
 def watch(name: str, value: T) -> T:
     """Adds a value to the current step, and returns it. Does nothing where no run is being recorded.
 
     It takes torch, numpy and CuPy arrays, pandas objects, numbers, text, and lists and dicts of these.
     """
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling():
+    # torch.compile folds this call to True, and so never meets the recorder, which would break its graph.
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
         return value
-    if recorder := _recorder():
-        found = list(pieces(name, value))
+    watching = observer.current
+    recorder = watching and watching.admit()
+    if watching and recorder:
+        pieces = list(split_watched(name, value))  # a value that cannot be watched is the script's error
         try:
-            recorder.watch(str(name), found)
+            recorder.watch(str(name), pieces)
         except BaseException as error:
-            stop_recording(recorder, error)
+            watching.stop_recording(error)
     return value
 
 
 def step() -> None:
     """Ends the current step. Only for loops without a `torch.optim` optimizer, whose steps are counted anyway."""
-    if recorder := _recorder():
+    watching = observer.current
+    recorder = watching and watching.admit()
+    if watching and recorder:
         try:
-            recorder.manual_step()
+            recorder.end_marked_step()
         except BaseException as error:
-            stop_recording(recorder, error)
+            watching.stop_recording(error)

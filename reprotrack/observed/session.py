@@ -7,18 +7,20 @@ import sys
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
+from reprotrack.errors import swallowed
 from reprotrack.observed import claims, observer
 from reprotrack.observed.messages import describe, not_recording, say
 from reprotrack.observed.observer import Observer
 from reprotrack.observed.plan import Plan
-from reprotrack.observed.run_folder import begin_run, end_run, locate
+from reprotrack.observed.run_folder import RunIdentity, begin_run, end_run, is_later_rank, locate
 from reprotrack.schema.run import Entry, RunInfo, Status
 
-_RANKS_WAIT = 30
-_ordinals = count()
+_RANKS_WAIT_SECONDS = 30
+_ordinals = count()  # of this process's sessions
 
 
 def own_command() -> list[str]:
@@ -28,86 +30,114 @@ def own_command() -> list[str]:
     return [sys.executable, *sys.orig_argv[1:]]
 
 
-def _torchrun_agent() -> tuple[list[str], float] | None:
-    """The command and start time of the `torchrun` that this process is a rank of."""
+class _TorchrunJob(NamedTuple):
+    command: list[str]
+    identity: RunIdentity
+
+
+def _torchrun_job(ordinal: int) -> _TorchrunJob | None:
+    """If this process is a rank of `torchrun`. Every rank works out the same identity, from their common parent."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
+    agent = Path(f"/proc/{os.getppid()}")
     try:
-        agent = Path(f"/proc/{os.getppid()}")
-        return os.fsdecode((agent / "cmdline").read_bytes()).split("\0")[:-1], agent.stat().st_ctime
-    except OSError:
+        command = os.fsdecode((agent / "cmdline").read_bytes()).split("\0")[:-1]
+        started = agent.stat().st_ctime
+    except OSError as error:
+        swallowed(error)
         return None
+    attempt = os.environ["TORCHELASTIC_RUN_ID"], os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    run_id = xxh3_128_hexdigest(repr((os.getppid(), started, ordinal, *attempt)).encode())
+    return _TorchrunJob(command, RunIdentity(run_id, started))
 
 
-def _outcome(error: BaseException | None) -> tuple[Status, int, str | None]:
+class _Ending(NamedTuple):
+    status: Status
+    exit_code: int
+    problem: str | None = None
+
+
+def _ending(error: BaseException | None) -> _Ending:
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished", 0, None
+        return _Ending("finished", 0)
     if isinstance(error, KeyboardInterrupt):
-        return "interrupted", 130, None
+        return _Ending("interrupted", 130)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return "failed", error.code, None
-    return "failed", 1, describe(error)
+        return _Ending("failed", error.code)
+    return _Ending("failed", 1, describe(error))
 
 
 class Session:
-    """Raises ReprotrackError for a folder in use. Any other obstacle is told loudly, and the script goes on.
+    """Starts recording when it is made. What it does depends on what the process is doing already:
 
-    `info` is set only if this session owns a run. It does not where it adds to a launch's record, to an enclosing
-    session's, or to that of the job's first rank.
+    - Nothing is observed: it begins a run, or as a later rank joins the first rank's.
+    - A launch or an enclosing session is recording: it adds to that record.
+    - A trial is waiting for this very block: it starts the trial's observer, and ends the process with the block.
+
+    `info` is set only if this session began a run. Raises ReprotrackError for a folder in use. Any other obstacle is
+    told loudly, and the script goes on.
     """
 
     def __init__(self, plan: Plan, entry: Entry, command: Sequence[str], cwd: str) -> None:
         self.folder: Path | None = None
         self.info: RunInfo | None = None
-        self._observer: Observer | None = None
+        self._observer: Observer | None = None  # set if this session started it
         self._pid = os.getpid()
         outer = observer.current
         if outer is None:
             try:
                 self._begin(plan, entry, command, cwd)
             except OSError as error:
+                swallowed(error)
                 not_recording(f"cannot write the run folder: {describe(error)}")
-        elif outer.witness:
+        elif outer.fact_watcher:
             self.folder = outer.folder
             if plan.out or plan.baseline:
                 say(f"already recording into {outer.folder}, so `out` and `baseline` are not used [already-recording]")
-        elif outer.launched and outer.plan.only_block == (next(_ordinals) if entry == "record" else 0):
-            self.folder, self._observer = outer.folder, outer
-            outer.watch(from_start=False)
+        elif outer.launched:
+            self._join_trial(outer, entry)
 
     def _begin(self, plan: Plan, entry: Entry, command: Sequence[str], cwd: str) -> None:
-        ordinal, shared = next(_ordinals), None
-        if agent := _torchrun_agent():
-            command = agent[0]
-            names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-            identity = (os.getppid(), agent[1], ordinal, *map(os.environ.get, names))
-            shared = xxh3_128_hexdigest(repr(identity).encode()), agent[1]
-        inherited = os.environ.get(observer.SESSION)
-        if os.environ.get("LOCAL_RANK", "0") != "0" and (shared or inherited):
-            self.folder = locate(plan, cwd, *shared) if shared else Path(inherited or "")
+        ordinal = next(_ordinals)
+        job = _torchrun_job(ordinal)
+        shared = None
+        if job:
+            command, shared = job
+        if is_later_rank() and shared:
+            self.folder = locate(plan, cwd, shared)
+        elif is_later_rank() and os.environ.get(observer.SESSION):
+            self.folder = Path(os.environ[observer.SESSION])
         else:
-            block = ordinal if entry == "record" else 0
+            block = ordinal if entry == "record" else 0  # a Hydra job's command runs that job alone
             self.folder, self.info = begin_run(plan, entry, command, cwd, ordinal=block, shared=shared)
             os.environ[observer.SESSION] = str(self.folder)
         self._observer = Observer(str(self.folder), plan)
         self._observer.watch(from_start=False)
+
+    def _join_trial(self, waiting: Observer, entry: Entry) -> None:
+        block = next(_ordinals) if entry == "record" else 0
+        if block == waiting.plan.only_block:
+            self.folder = waiting.folder
+            self._observer = waiting
+            waiting.watch(from_start=False)
 
     def end(self, error: BaseException | None) -> bool:
         """False if there was nothing to end, as in a forked child that leaves the block."""
         own, self._observer = self._observer, None
         if own is None or os.getpid() != self._pid:
             return False
-        status, code, problem = _outcome(error)
+        ending = _ending(error)
         if own.launched:
-            if problem:
-                say(problem)  # the rerun ends here, before Python or Hydra could print it
-            own.exit(code)
+            if ending.problem:
+                say(ending.problem)  # the trial ends here, before Python or Hydra could print it
+            own.exit(ending.exit_code)
         own.release()
         if self.info and self.folder:
             os.environ.pop(observer.SESSION, None)
             try:
-                claims.wait_for_ranks(self.folder, _RANKS_WAIT if status == "finished" else 1)
-                self.info = end_run(self.folder, self.info, status, code, problem)
+                claims.wait_for_ranks(self.folder, _RANKS_WAIT_SECONDS if ending.status == "finished" else 1)
+                self.info = end_run(self.folder, self.info, ending.status, ending.exit_code, ending.problem)
             except OSError as failure:
+                swallowed(failure)
                 not_recording(f"the record in {self.folder} could not be finished: {describe(failure)}")
         return True

@@ -6,6 +6,8 @@
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
 
 def _observe() -> None:
     from _frozen_importlib import module_from_spec  # importlib.util would load a dozen modules ahead of the script
@@ -24,7 +26,6 @@ def _observe() -> None:
     observe_launched_process()
 
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 if os.environ.get("REPROTRACK_LAUNCH"):
     try:
@@ -33,5 +34,5 @@ if os.environ.get("REPROTRACK_LAUNCH"):
         sys.stderr.write(f"reprotrack: WARNING: NOT RECORDING {sys.executable}: {error!r} [not-recording]\n")
 
 # Where the user has none, this raises the ImportError that `site` expects and ignores.
-_this_module = sys.modules.pop("sitecustomize")
+_this_module = sys.modules.pop("sitecustomize")  # the name keeps it alive while it runs
 import sitecustomize  # noqa: E402, F401

@@ -14,23 +14,27 @@ OPENING_STEPS = 2
 OPENING_CALLS = 64
 DETAIL_EVERY = 100
 # A model is small, and recorded in detail throughout, if one call has no more inner tensors and bytes than this.
-SMALL_SITES, SMALL_BYTES = 128, 16 << 20
+SMALL_SITES = 128
+SMALL_BYTES = 16 << 20
 
 
-class Detail:
+class DetailPolicy:
+    """Whether inner modules' outputs (DETAILED) and their inputs (ARGUMENTS) are recorded."""
+
     def __init__(self, level: str) -> None:
         self._level = level
-        self.small = True
+        self._small = True
 
     def measure(self, sizes: Sequence[int]) -> None:
         """Takes the sizes of the inner tensors of one outermost call in an opening step."""
         if len(sizes) > SMALL_SITES or sum(sizes) > SMALL_BYTES:
-            self.small = False
+            self._small = False
 
     def flags(self, step: int, calls: int = 0) -> int:
+        """For an outermost call that has `calls` others before it in its step."""
         if self._level == "light":
             return 0
-        if self._level == "full" or self.small:
+        if self._level == "full" or self._small:
             return DETAILED | ARGUMENTS
         if calls < OPENING_CALLS and step < OPENING_STEPS:
             return DETAILED | ARGUMENTS
@@ -39,18 +43,19 @@ class Detail:
         return 0
 
 
-class Keeping:
+class KeepPolicy:
     """Spends half the budget on everything from step 0 on, and the rest on outer outputs at ever sparser steps."""
 
     def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.whole_limit = min(budget // 256, 1 << 30)
+        self._budget = budget
+        self.whole_limit = min(budget // 256, 1 << 30)  # a larger tensor is kept as a sample
 
     def choose(self, step: int, room: int) -> tuple[bool, bool]:
         """Whether to keep every tensor, and whether to keep outer outputs, with `room` bytes left."""
-        if room * 2 > self.budget:
+        if room * 2 > self._budget:
             return True, True
         # The stride quadruples each time the room halves. Powers of two, so that two runs keep common steps even where
         # their tensors' sizes differ.
-        stride = 1 << max(0, (self.budget // max(room, 1)).bit_length() - 2) * 2
+        halvings = (self._budget // max(room, 1)).bit_length() - 2
+        stride = 1 << (2 * max(0, halvings))
         return False, room > 0 and step % stride == 0

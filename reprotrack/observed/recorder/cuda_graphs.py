@@ -3,90 +3,91 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 from reprotrack.observed.patching import Patches
+from reprotrack.observed.recorder.recorder import Recorder
+from reprotrack.observed.torch.compat import RecordingNames
 from reprotrack.schema.run import Note
-
-if TYPE_CHECKING:
-    from reprotrack.observed.recorder.recorder import Recorder
 
 FORWARDS_CALLS = True  # see origins.py
 
-# (what happened, weak references to what it happened to). Weak, because a graph reuses the memory of every tensor
-# that the script does not hold on to.
-_Event = tuple[str, list[Any]]
+
+class _CapturedEvent(NamedTuple):
+    """Its references are weak, because a graph reuses the memory of every tensor that the script lets go."""
+
+    kind: Literal["call", "return", "backward", "step"]
+    tensors: list[weakref.ref[Any]]
+    subject: weakref.ref[Any] | None = None  # the module that is called, or the optimizer that steps
 
 
-def _references(values: Iterable[Any]) -> list[Any]:
+def _references(values: Iterable[Any]) -> list[weakref.ref[Any]]:
     return [weakref.ref(value) for value in values if hasattr(type(value), "data_ptr")]
 
 
-def _alive(references: list[Any]) -> tuple[Any, ...]:
-    return tuple(value for value in (reference() for reference in references) if value is not None)
+def _alive(references: list[weakref.ref[Any]]) -> tuple[Any, ...]:
+    values = [reference() for reference in references]
+    return tuple(value for value in values if value is not None)
 
 
-class Graphs:
+class CudaGraphs:
+    """A replay runs no Python, so no hook sees it. Its tensors have fixed addresses, though: after a replay, those that
+    were seen at capture hold the new values. `record` then tells the recorder the captured events again.
+    """
+
     def __init__(self) -> None:
-        self.capturing: list[_Event] | None = None
-        self._events: weakref.WeakKeyDictionary[Any, list[_Event]] = weakref.WeakKeyDictionary()
+        self.capturing: list[_CapturedEvent] | None = None  # the events of the capture in progress
+        self._events: weakref.WeakKeyDictionary[Any, list[_CapturedEvent]] = weakref.WeakKeyDictionary()
 
-    def install(self, torch: Any, patches: Patches) -> None:
-        def begin(original: Any) -> Callable[..., None]:
-            def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-                original(graph, *args, **kwargs)
-                self.capturing = self._events[graph] = []
+    def watch_captures(self, names: RecordingNames, patches: Patches) -> None:
+        def began(result: None, graph: Any, /, *args: object, **kwargs: object) -> None:
+            self.capturing = self._events[graph] = []
 
-            return capture_begin
+        def ending(*args: object, **kwargs: object) -> None:
+            self.capturing = None
 
-        def end(original: Any) -> Callable[..., None]:
-            def capture_end(graph: Any) -> None:
-                self.capturing = None
-                original(graph)
+        patches.observe(*names.capture_begin, after=began)
+        patches.observe(*names.capture_end, before=ending)
 
-            return capture_end
-
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", begin)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_end", end)
-
-    def called(self, module: Any, args: tuple[Any, ...]) -> Any:
-        self._add("call", [weakref.ref(module), *_references(args)])
-        return None, None, None
+    def called(self, module: Any, args: tuple[Any, ...]) -> None:
+        self._add(_CapturedEvent("call", _references(args), weakref.ref(module)))
 
     def returned(self, output: Any) -> None:
-        self._add("return", _references(output if isinstance(output, tuple | list) else (output,)))
+        outputs = output if isinstance(output, tuple | list) else (output,)
+        self._add(_CapturedEvent("return", _references(outputs)))
 
     def backward(self, losses: Iterable[Any]) -> None:
-        self._add("backward", _references(losses))
+        self._add(_CapturedEvent("backward", _references(losses)))
 
     def stepped(self, optimizer: Any) -> None:
-        self._add("step", [weakref.ref(optimizer)])
+        self._add(_CapturedEvent("step", [], weakref.ref(optimizer)))
+
+    def _add(self, event: _CapturedEvent) -> None:
+        if self.capturing is not None:
+            self.capturing.append(event)
 
     def has_work(self, graph: Any) -> bool:
         return bool(self._events.get(graph))
 
     def record(self, graph: Any, recorder: Recorder) -> None:
         call = None
-        for kind, references in self._events[graph]:
-            values = _alive(references)
-            if kind == "call" and references[0]() is not None:
-                call = recorder.enter_outer(values[0], values[1:], {})
-            elif kind == "return" and call:
-                recorder.calls.leave(call, values[0] if len(references) == 1 and values else values)
+        for event in self._events[graph]:
+            tensors = _alive(event.tensors)
+            subject = None if event.subject is None else event.subject()
+            if event.kind == "call" and subject is not None:
+                call = recorder.enter_outer(subject, tensors, {})
+            elif event.kind == "return" and call:
+                is_lone_tensor = len(event.tensors) == len(tensors) == 1
+                recorder.modules.leave(call, tensors[0] if is_lone_tensor else tensors)
                 call = None
-                if not values:
-                    recorder.note(
-                        Note("cuda-graph", "not recorded: outputs inside a CUDA graph that the script let go")
-                    )
-            elif kind == "backward":
-                recorder.learning.before_backward(values)
-                recorder.learning.after_backward()
-            elif kind == "step" and values:
-                recorder.learning.before_step(values[0], closure=False)
-                recorder.learning.after_step()
+                if not tensors:
+                    text = "not recorded: outputs inside a CUDA graph that the script let go"
+                    recorder.note(Note("cuda-graph", text))
+            elif event.kind == "backward":
+                recorder.optimizers.before_backward(tensors)
+                recorder.optimizers.after_backward()
+            elif event.kind == "step" and subject is not None:
+                recorder.optimizers.before_step(subject, closure=False)
+                recorder.optimizers.after_step()
         recorder.note(Note("cuda-graph-detail", "not recorded: inner modules of a CUDA graph"))
-
-    def _add(self, kind: str, references: list[Any]) -> None:
-        if self.capturing is not None:
-            self.capturing.append((kind, references))

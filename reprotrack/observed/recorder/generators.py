@@ -6,8 +6,7 @@ import ctypes
 import struct
 import sys
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -25,15 +24,20 @@ def _python_reader(random: Any) -> Callable[[], int]:
 
     # `getstate` builds 625 integers, which is a tenth of a tiny model's step. Where the same bytes can be found in
     # the generator object itself, they are hashed in place.
-    offset = ctypes.string_at(id(random._inst), random.Random.__basicsize__).find(packed())
+    generator = random._inst
+    offset = ctypes.string_at(id(generator), random.Random.__basicsize__).find(packed())
     if offset < 0:
         return lambda: xxh3_64_intdigest(packed())
-    state = memory(id(random._inst) + offset, _TWISTER.size)
-    return lambda keep_alive=random._inst: xxh3_64_intdigest(state)  # type: ignore[misc]
+    state = memory(id(generator) + offset, _TWISTER.size)
+
+    def read(keep_alive: object = generator) -> int:
+        return xxh3_64_intdigest(state)
+
+    return read
 
 
 def _numpy_reader(random: Any) -> Callable[[], int]:
-    views: dict[Any, memoryview] = {}
+    views: dict[Any, memoryview] = {}  # of the current generator, which the key keeps alive; a script can replace it
 
     def read() -> int:
         generator = random.get_bit_generator()
@@ -48,7 +52,8 @@ def _numpy_reader(random: Any) -> Callable[[], int]:
 
 
 def _torch_reader(torch: Any) -> Callable[[], int]:
-    get_state, size = torch.default_generator.get_state, torch.default_generator.get_state().numel()
+    get_state = torch.default_generator.get_state
+    size = get_state().numel()
 
     def read() -> int:
         state = get_state()
@@ -61,32 +66,49 @@ def _cuda_reader(generator: Any) -> Callable[[], int]:
     return lambda: xxh3_64_intdigest(generator.get_offset().to_bytes(8, "little"), generator.initial_seed())
 
 
-@cache
-def _recipe(name: str, path: str) -> DigestPlan:
+class _GeneratorLibrary(NamedTuple):
+    site: str
+    module: str
+    attribute: str  # which a module lacks while it loads, or if it is a user's file of that name
+    make_reader: Callable[[Any], Callable[[], int]]
+
+
+_LIBRARIES = (
+    _GeneratorLibrary("python", "random", "_inst", _python_reader),
+    _GeneratorLibrary("numpy", "numpy.random", "get_bit_generator", _numpy_reader),
+    _GeneratorLibrary("torch", "torch", "default_generator", _torch_reader),
+)
+
+
+def _plan(name: str, path: str = "") -> DigestPlan:
     return DigestPlan(Site("generator", name, path), Form("state", ()), 8, 0)
 
 
-class Generators:
-    """Those of the modules that the user has loaded, and of the GPUs in use."""
+class GeneratorStates:
+    """Reads the generators of the libraries that the script has loaded so far, and of the GPUs in use."""
 
     def __init__(self) -> None:
         self._readers: list[tuple[DigestPlan, Callable[[], int]]] = []
-        self._missing = [
-            ("python", "random", "_inst", _python_reader),
-            ("numpy", "numpy.random", "get_bit_generator", _numpy_reader),
-            ("torch", "torch", "default_generator", _torch_reader),
-        ]
-        self._gpus = 0
+        self._not_loaded = list(_LIBRARIES)
+        self._known_gpus = 0
 
-    def read(self, gpus: list[int], out: Entries, path: str = "") -> None:
-        for source in self._missing:
-            name, module, attribute, reader = source
-            if module in sys.modules and hasattr(sys.modules[module], attribute):
-                self._missing = [other for other in self._missing if other is not source]
-                self._readers.append((_recipe(name, ""), reader(sys.modules[module])))
-        for index in gpus[self._gpus :]:
+    def read_at_start(self, out: Entries) -> None:
+        self._find_new([])
+        for plan, read in self._readers:
+            out += _plan(plan.site.name, "start"), read(), None
+
+    def read(self, gpus: list[int], out: Entries) -> None:
+        """At the end of a step. `gpus` only ever grows."""
+        self._find_new(gpus)
+        for plan, read in self._readers:
+            out += plan, read(), None
+
+    def _find_new(self, gpus: list[int]) -> None:
+        for library in self._not_loaded:
+            if library.module in sys.modules and hasattr(sys.modules[library.module], library.attribute):
+                self._not_loaded = [other for other in self._not_loaded if other is not library]
+                self._readers.append((_plan(library.site), library.make_reader(sys.modules[library.module])))
+        for index in gpus[self._known_gpus :]:
             generator = sys.modules["torch"].cuda.default_generators[index]
-            self._readers.append((_recipe(f"torch.cuda:{index}", ""), _cuda_reader(generator)))
-            self._gpus += 1
-        for recipe, read in self._readers:
-            out += _recipe(recipe.site.name, path) if path else recipe, read(), None
+            self._readers.append((_plan(f"torch.cuda:{index}"), _cuda_reader(generator)))
+            self._known_gpus += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from reprotrack.observed.torch.digester import Tapped
 from reprotrack.observed.torch.taps import Tap
 
 DEPTH = 32
@@ -12,25 +13,33 @@ _LEAVES = frozenset((type(None), bool, int, float, str, bytes))
 
 
 class TooDeep(Exception):
-    pass
+    """A value nests more than DEPTH levels."""
+
+
+def _mapping_children(mapping: Any) -> list[tuple[str, Any]]:
+    # The `items` of a dict's subclass may compute its values.
+    items = dict.items(mapping) if issubclass(type(mapping), dict) else mapping.items()
+    children = []
+    for index, (key, item) in enumerate(items):
+        # A key that is not text or a number may print as its address, so its position stands for it.
+        children.append((f".{key}" if type(key) in _LEAVES else f"[{index}]", item))
+    return children
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
+    """What a container holds, each with its part of the path. It goes by the type, so that no lazy object wakes."""
     kind = type(value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return [(f".{name}", item) for name, item in zip(kind._fields, value, strict=True)]
     if issubclass(kind, tuple | list):
         return [(f"[{index}]", item) for index, item in enumerate(value) if type(item) not in _LEAVES]
     if issubclass(kind, Mapping):
-        # A key that is not text or a number may print as its address, so its position stands for it.
-        items = enumerate(dict.items(value) if issubclass(kind, dict) else value.items())
-        return [(f".{key}" if type(key) in _LEAVES else f"[{index}]", item) for index, (key, item) in items]
+        return _mapping_children(value)
     if hasattr(kind, "__dataclass_fields__"):
         return [(f".{name}", getattr(value, name, None)) for name in kind.__dataclass_fields__]
-    package = kind.__module__.partition(".")[0]
     if kind.__module__.startswith("torch.distributions"):
         return [(f".{name}", item) for name, item in vars(value).items() if not name.startswith("_")]
-    if package == "torch_geometric" and hasattr(kind, "to_dict"):
+    if kind.__module__.partition(".")[0] == "torch_geometric" and hasattr(kind, "to_dict"):
         return [("", value.to_dict())]
     return []
 
@@ -39,12 +48,15 @@ def find_tensors(
     tap: Tap,
     value: Any,
     tensor_type: Any,
-    out: list[tuple[Tap, Any]],
+    out: Tapped,
     *,
     objects: bool = False,
     above: tuple[int, ...] = (),
 ) -> None:
-    """Appends (tap, tensor) pairs. With `objects`, the attributes of an instance of any other class count too."""
+    """Appends the tensors in `value`. With `objects`, the attributes of an instance of any other class count too.
+
+    `above` has the ids of the containers around `value`, so that one that holds itself is entered once. Raises TooDeep.
+    """
     if isinstance(value, tensor_type):
         out.append((tap, value))
     elif type(value) not in _LEAVES and id(value) not in above:

@@ -2,129 +2,180 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
 from reprotrack.observed.recorder.module_capture import ModuleCapture
 from reprotrack.observed.recorder.step_buffer import StepBuffer
-from reprotrack.observed.recorder.training_state import Stepper, Steppers, Update, held, leaves
+from reprotrack.observed.recorder.training_state import NamedOptimizer, NamedTensor, OptimizerNames, UpdatedTensors
 from reprotrack.observed.torch.digester import Entries
 from reprotrack.observed.torch.taps import Tap
 from reprotrack.schema.sites import Site
 
-if TYPE_CHECKING:
-    from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
-
 _CACHED_UPDATES = 16
-_LARGEST_SCALAR = 16
+_LARGEST_SCALAR = 16  # bytes
+_AROUND_BACKWARD = "backward"  # the path of the sites that are recorded only until an optimizer has stepped
+
+
+def _leaves(losses: Iterable[Any]) -> list[Any]:
+    """The tensors that a backward pass gives gradients to: the parameters of a script that uses no modules."""
+    found = []
+    seen = set()
+    nodes = [loss.grad_fn for loss in losses]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and type(node).__name__ == "AccumulateGrad":
+                found.append(node.variable)
+            nodes += [following for following, _ in reversed(node.next_functions)]
+    return found
 
 
 class OptimizerCapture:
-    def __init__(self, torch: Any, tape: StepBuffer, calls: ModuleCapture, witness: FactWatcher) -> None:
+    """An optimizer's step ends the recorded step.
+
+    - Gradients are recorded as the optimizer gets them: just before its step, or after each backward pass of a closure.
+    - Parameters, buffers and options are recorded just after its step.
+    - Until an optimizer has stepped, the script may be one that updates its tensors by hand. So the tensors that get
+      gradients have these recorded after each backward pass, and their values before they are next used.
+    """
+
+    def __init__(self, torch: Any, steps: StepBuffer, modules: ModuleCapture, fact_watcher: FactWatcher) -> None:
         self.trained = False  # whether an optimizer has stepped
-        # Until one has, the script may be updating by hand the tensors that got gradients last.
-        self.unstepped: list[tuple[str, Any]] = []
-        self._tensor, self._tape, self._calls, self._witness = torch.Tensor, tape, calls, witness
-        self._steppers = Steppers(witness.note)
+        self.updated_by_hand: list[NamedTensor] = []  # possibly, since the last backward pass
+        self._tensor_type = torch.Tensor
+        self._steps = steps
+        self._modules = modules
+        self._fact_watcher = fact_watcher
+        self._optimizers = OptimizerNames(fact_watcher.note)
         self._loss = Tap(Site("loss", "loss"))
         # Set only during an optimizer's step, so that none is kept alive.
-        self._stepping: tuple[Any, Stepper] | None = None
-        self._update: Update | None = None
+        self._stepping: tuple[Any, NamedOptimizer] | None = None
+        self._update: UpdatedTensors | None = None
 
-    def before_backward(self, losses: Iterable[Any]) -> None:
-        tape = self._tape
-        block, digester = tape.block, tape.digester
+    def before_backward(self, losses: Sequence[Any]) -> None:
+        steps = self._steps
         if not self.trained:
-            self._find_unstepped([loss for loss in losses if isinstance(loss, self._tensor)])
+            self._expect_update_by_hand([loss for loss in losses if isinstance(loss, self._tensor_type)])
         for loss in losses:
-            if not isinstance(loss, self._tensor):
+            if not isinstance(loss, self._tensor_type):
                 continue
-            if loss.numel() != 1:
-                digester.digest(((self._loss, loss),), tape.keep_outputs, block.entries)
-                continue
-            # Its value goes into the step's row, whatever is left of the budget.
-            entries: Entries = []
-            room, digester.room = digester.room, _LARGEST_SCALAR
-            digester.digest(((self._loss, loss),), True, entries)
-            digester.room = room - (_LARGEST_SCALAR - digester.room) * block.keeps
-            if entries and not block.loss:
-                block.loss = entries[0]
-            block.entries += entries
+            if loss.numel() == 1:
+                self._record_scalar_loss(loss)
+            else:
+                steps.digester.digest(((self._loss, loss),), steps.keep_outputs, steps.current.entries)
+
+    def _record_scalar_loss(self, loss: Any) -> None:
+        """Its value goes into the step's row, whatever is left of the budget. It is charged only if it is also kept."""
+        step = self._steps.current
+        digester = self._steps.digester
+        entries: Entries = []
+        room = digester.room
+        digester.room = _LARGEST_SCALAR
+        digester.digest(((self._loss, loss),), True, entries)
+        if step.keeps:
+            room -= _LARGEST_SCALAR - digester.room
+        digester.room = room
+        if entries and not step.loss:
+            step.loss = entries[0]
+        step.entries += entries
 
     def after_backward(self) -> None:
         if self._stepping:  # in a closure
             self._record_gradients(*self._stepping)
-        elif self.unstepped and self._tape.level != "light":
-            self._add("gradient", [(name, tensor.grad) for name, tensor in reversed(self.unstepped)], "backward")
+        elif self.updated_by_hand and self._steps.level != "light":
+            gradients = [NamedTensor(name, tensor.grad) for name, tensor in reversed(self.updated_by_hand)]
+            self._add("gradient", gradients, _AROUND_BACKWARD)
 
-    def record_unstepped(self) -> None:
-        found, self.unstepped = self.unstepped, []
-        self._add("parameter", found, "backward")
+    def record_update_by_hand(self) -> None:
+        tensors, self.updated_by_hand = self.updated_by_hand, []
+        self._add("parameter", tensors, _AROUND_BACKWARD)
 
     def before_step(self, optimizer: Any, *, closure: bool) -> None:
-        self.trained, self._calls.running, self.unstepped = True, None, []
-        stepper = self._steppers.of(optimizer)
-        self._stepping, self._update = (optimizer, stepper), None
-        if not closure:
-            if not self._calls.count:
-                self._witness.observe(self._tape.block.step)
-            self._record_gradients(optimizer, stepper)
+        self.trained = True
+        self.updated_by_hand = []
+        self._modules.running = None  # a step inside a module's call ends that call's detail
+        named = self._optimizers.of(optimizer)
+        self._stepping = optimizer, named
+        self._update = None
+        if closure:
+            return
+        if not self._modules.outer_calls:
+            self._fact_watcher.observe(self._steps.current.number)
+        self._record_gradients(optimizer, named)
 
     def after_step(self) -> None:
         assert self._stepping
-        tape, (optimizer, stepper) = self._tape, self._stepping
-        update = self._update or self._record_gradients(optimizer, stepper)
-        stepper.hyperparameters(optimizer, tape.block.entries)
-        pairs = update.values()
-        if tape.level == "full":
-            pairs += update.optimizer_state(optimizer, self._tensor)
-        tape.add(pairs)
+        optimizer, named = self._stepping
+        steps = self._steps
+        update = self._update or self._record_gradients(optimizer, named)
+        named.add_hyperparameters(optimizer, steps.current.entries)
+        tensors = update.values()
+        if steps.level == "full":
+            tensors += update.optimizer_state(optimizer, self._tensor_type)
+        steps.add(tensors)
         self._stepping = self._update = None
         self._end_step()
 
     def abort_step(self) -> None:
+        """For a step that raised."""
         self._stepping = self._update = None
 
-    def manual_step(self) -> None:
-        self.record_unstepped()
-        parts = self._calls.parts
-        for model in self._calls.models:
-            self._tape.add(held(parts, "parameter", model.parameters) + held(parts, "buffer", model.buffers))
+    def end_marked_step(self) -> None:
+        """For `reprotrack.step()`."""
+        self.record_update_by_hand()
+        names = self._modules.names
+        for model in self._modules.models:
+            self._steps.add(names.tapped("parameter", model.parameters) + names.tapped("buffer", model.buffers))
         self._end_step()
 
     def _end_step(self) -> None:
-        self._calls.models, self._calls.count = {}, 0
-        self._tape.end_step()
+        self._modules.models = {}
+        self._modules.outer_calls = 0
+        self._steps.end_step()
 
-    def _add(self, phase: str, named: list[tuple[str, Any]], path: str = "") -> None:
-        tap = self._calls.parts.tap
-        self._tape.add([(tap(Site(phase, name, path, detail=bool(path))), tensor) for name, tensor in named])
+    def _add(self, phase: str, tensors: list[NamedTensor], path: str = "") -> None:
+        tap = self._modules.names.tap
+        self._steps.add([(tap(Site(phase, name, path, detail=bool(path))), tensor) for name, tensor in tensors])
 
-    def _find_unstepped(self, losses: list[Any]) -> None:
-        self.record_unstepped()
-        block = self._tape.block
-        holders = (holder for model in self._calls.models for holder in model.parameters)
-        found = [(name, table[key]) for name, table, key in holders if key in table]
-        self.unstepped = [(name, tensor) for name, tensor in found if tensor is not None and tensor.is_leaf]
-        if not self.unstepped:
-            self.unstepped = [(f"leaf{number}", tensor) for number, tensor in enumerate(leaves(losses))]
-            if not block.loss and not block.step:
-                self._add("init", self.unstepped)
-        if not self._calls.count:
-            self._witness.observe(block.step)
-        self._tape.choose_keeping()
+    def _expect_update_by_hand(self, losses: list[Any]) -> None:
+        self.record_update_by_hand()
+        step = self._steps.current
+        self.updated_by_hand = self._leaf_parameters()
+        if not self.updated_by_hand:
+            self.updated_by_hand = [NamedTensor(f"leaf{number}", leaf) for number, leaf in enumerate(_leaves(losses))]
+            if step.number == 0 and not step.loss:
+                self._add("init", self.updated_by_hand)
+        if not self._modules.outer_calls:
+            self._fact_watcher.observe(step.number)
+        self._steps.choose_what_to_keep()
 
-    def _record_gradients(self, optimizer: Any, stepper: Stepper) -> Update:
-        models, in_full = self._calls.models, self._tape.level != "light"
-        key = (*models, *[len(group["params"]) for group in optimizer.param_groups])
-        update = stepper.updates.get(key)
+    def _leaf_parameters(self) -> list[NamedTensor]:
+        """Of the models called in this step."""
+        parameters = []
+        for model in self._modules.models:
+            for name, table, key in model.parameters:
+                if key in table and table[key] is not None and table[key].is_leaf:
+                    parameters.append(NamedTensor(name, table[key]))
+        return parameters
+
+    def _record_gradients(self, optimizer: Any, named: NamedOptimizer) -> UpdatedTensors:
+        key = (*self._modules.models, *[len(group["params"]) for group in optimizer.param_groups])
+        update = named.updates.get(key)
         if update is None:
-            if len(stepper.updates) > _CACHED_UPDATES:
-                stepper.updates.clear()
-            update = stepper.updates[key] = Update(self._calls.parts, optimizer, stepper.name, models, buffers=in_full)
-            self._add("init", [(name, tensor) for name, tensor in update.loose if name not in stepper.initialised])
-            stepper.initialised.update(name for name, _ in update.loose)
-        if in_full:
-            self._tape.add(update.gradients())
+            if len(named.updates) > _CACHED_UPDATES:
+                named.updates.clear()
+            update = named.updates[key] = self._new_update(optimizer, named)
+        if self._steps.level != "light":
+            self._steps.add(update.gradients())
         self._update = update
+        return update
+
+    def _new_update(self, optimizer: Any, named: NamedOptimizer) -> UpdatedTensors:
+        buffers = self._steps.level != "light"
+        update = UpdatedTensors(self._modules.names, optimizer, named.name, self._modules.models, buffers=buffers)
+        self._add("init", [loose for loose in update.loose if loose.name not in named.initialised])
+        named.initialised.update(loose.name for loose in update.loose)
         return update

@@ -4,48 +4,52 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 from reprotrack.observed.messages import say
-from reprotrack.observed.recorder.coverage import Detail, Keeping
-from reprotrack.observed.recorder.generators import Generators
-from reprotrack.observed.torch.digester import Digester, Entries
-from reprotrack.observed.torch.taps import DigestPlan, Tap
+from reprotrack.observed.recorder.coverage import DetailPolicy, KeepPolicy
+from reprotrack.observed.recorder.generators import GeneratorStates
+from reprotrack.observed.torch.digester import Digester, Entries, Tapped
+from reprotrack.observed.torch.taps import DigestPlan
 from reprotrack.schema.run import Note
 
 _SAID_ALOUD = ("no-kernels", "mixed-devices")
 
 
-class Block:
+class BufferedStep:
     """One step's entries. The recorder only appends; the flusher takes from the front, so neither needs a lock."""
 
-    __slots__ = ("ended", "entries", "flags", "keeps", "loss", "step")
+    __slots__ = ("ended", "entries", "flags", "keeps", "loss", "number")
 
-    def __init__(self, step: int, flags: int, keeps: bool) -> None:
-        self.step, self.flags = step, flags
+    def __init__(self, number: int, flags: int, keeps: bool) -> None:
+        self.number = number
+        self.flags = flags
         self.keeps = keeps  # otherwise only the loss has its bytes, for the row, and no tensor is stored
         self.entries: Entries = []
         self.ended = 0.0  # on the monotonic clock
-        self.loss: DigestPlan | None = None
+        self.loss: DigestPlan | None = None  # that of the step's first scalar loss
 
 
 class StepBuffer:
+    """The step in progress, the ended ones that wait to be written, and the notes. Each slug is noted once."""
+
     def __init__(self, level: str, keep_bytes: int, on_step: Callable[[int], None]) -> None:
-        self.level, self.detail = level, Detail(level)
-        self._keeping = Keeping(keep_bytes)
+        self.level = level
+        self.detail = DetailPolicy(level)
+        self._keeping = KeepPolicy(keep_bytes)
         self.keep_all, self.keep_outputs = self._keeping.choose(0, keep_bytes)
-        self.block = Block(0, self.detail.flags(0), self.keep_outputs)
-        self.ended: deque[Block] = deque()
+        self.current = BufferedStep(0, self.detail.flags(0), self.keep_outputs)
+        self.ended: deque[BufferedStep] = deque()
         self.noted: dict[str, Note] = {}
         self.unwritten_notes: deque[Note] = deque()
         self.digester = Digester(self._keeping.whole_limit, self.note)
         self.digester.room = keep_bytes
-        self._generators, self._on_step = Generators(), on_step
-        self._generators.read([], self.block.entries, "start")
+        self._on_step = on_step
+        self._generators = GeneratorStates()
+        self._generators.read_at_start(self.current.entries)
 
-    def add(self, pairs: Iterable[tuple[Tap, Any]]) -> None:
-        self.digester.digest(pairs, self.keep_all, self.block.entries)
+    def add(self, tensors: Tapped) -> None:
+        self.digester.digest(tensors, self.keep_all, self.current.entries)
 
     def note(self, note: Note) -> None:
         if note.slug not in self.noted:
@@ -54,16 +58,16 @@ class StepBuffer:
             if note.slug in _SAID_ALOUD:
                 say(f"{note.text} [{note.slug}]")
 
-    def choose_keeping(self) -> None:
+    def choose_what_to_keep(self) -> None:
         """Also called within a step, since one without an optimizer never ends."""
-        self.keep_all, self.keep_outputs = self._keeping.choose(self.block.step, self.digester.room)
+        self.keep_all, self.keep_outputs = self._keeping.choose(self.current.number, self.digester.room)
 
     def end_step(self) -> None:
-        block = self.block
-        self._generators.read(self.digester.gpus, block.entries)
-        block.ended = time.monotonic()
-        self.ended.append(block)
-        step = block.step + 1
-        self.keep_all, self.keep_outputs = self._keeping.choose(step, self.digester.room)
-        self.block = Block(step, self.detail.flags(step), self.keep_outputs)
-        self._on_step(block.step)
+        step = self.current
+        self._generators.read(self.digester.gpus, step.entries)
+        step.ended = time.monotonic()
+        self.ended.append(step)
+        following = step.number + 1
+        self.keep_all, self.keep_outputs = self._keeping.choose(following, self.digester.room)
+        self.current = BufferedStep(following, self.detail.flags(following), self.keep_outputs)
+        self._on_step(step.number)

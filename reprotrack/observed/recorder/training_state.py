@@ -1,4 +1,4 @@
-"""Lists the tensors that make up training state: parameters, gradients, buffers and optimizer state."""
+"""What is recorded of one optimizer: its options, and the parameters, gradients and buffers around its steps."""
 
 from __future__ import annotations
 
@@ -7,153 +7,171 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from reprotrack.observed.recorder.module_names import Holder, Model, Parts
-from reprotrack.observed.torch.digester import Entries
+from reprotrack.observed.recorder.module_names import ModuleNames, NamedModel, key_of, numbered
+from reprotrack.observed.torch.digester import Entries, Tapped
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.schema.sites import PLAIN_VALUE, Form, Site
 
-Pairs = list[tuple[Tap, Any]]
-
-_DOUBLE, _BITS = struct.Struct("<d"), struct.Struct("<Q")
+_DOUBLE = struct.Struct("<d")
+_BITS = struct.Struct("<Q")
 _SCALARS = (bool, int, float, str, type(None))
+# Facts are noted for this many optimizers of a class, and groups of one. A loop may build one for every sample.
+_MOST_NOTED = 8
 
 
-def held(parts: Parts, phase: str, holders: Iterable[Holder]) -> Pairs:
-    return [(parts.tap(Site(phase, name)), table[key]) for name, table, key in holders if key in table]
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return bool(value) and type(value[0]) in _SCALARS
+    return type(value) in _SCALARS
 
 
-def leaves(losses: Iterable[Any]) -> list[Any]:
-    """The tensors that a backward pass gives gradients to: the parameters of a script that uses no modules."""
-    found, seen = [], set()
-    nodes = [loss.grad_fn for loss in losses]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable") and type(node).__name__ == "AccumulateGrad":
-                found.append(node.variable)
-            nodes += [following for following, _ in reversed(node.next_functions)]
-    return found
+def _plain_options(group: dict[str, Any]) -> dict[str, object]:
+    return {key: value for key, value in group.items() if key not in ("lr", "param_names") and _is_plain(value)}
 
 
-def _plain_options(group: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in group.items()
-        if key != "lr"
-        and key != "param_names"
-        and (type(value) in _SCALARS or (type(value) in (tuple, list) and value and type(value[0]) in _SCALARS))
-    }
+def _learning_rate(group: dict[str, Any]) -> float | None:
+    """None also for a tensor, since reading its value could wait for the GPU."""
+    rate = group.get("lr")
+    return rate if isinstance(rate, int | float) else None
 
 
-class _Group:
+def _group_name(optimizer_name: str, number: int) -> str:
+    return f"{optimizer_name}.group{number}" if number else optimizer_name
+
+
+class _GroupOptions:
     """One parameter group's options. They rarely change, so their entries are made again only when they do."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self._lr = DigestPlan(Site("hyperparameter", name, "lr"), Form(PLAIN_VALUE, ()), 8, 0)
-        self._options = DigestPlan(Site("hyperparameter", name, "options"), Form("state", ()), 8, 0)
-        self._values: list[Any] = []
+        self._rate_plan = DigestPlan(Site("hyperparameter", name, "lr"), Form(PLAIN_VALUE, ()), 8, 0)
+        self._options_plan = DigestPlan(Site("hyperparameter", name, "options"), Form("state", ()), 8, 0)
+        self._values: list[object] = []
         self._entries: Entries = []
 
     def entries(self, group: dict[str, Any]) -> Entries:
-        if len(group) != len(self._values) or not all(map(is_, group.values(), self._values)):
-            self._values = list(group.values())
-            text = repr(sorted(_plain_options(group).items()))
-            self._entries = [self._options, xxh3_64_intdigest(text.encode()), None]
-            if isinstance(group.get("lr"), int | float):  # reading a tensor's value could wait for the GPU
-                self._entries[:0] = self._lr, _BITS.unpack(_DOUBLE.pack(group["lr"]))[0], None
+        if len(group) == len(self._values) and all(map(is_, group.values(), self._values)):
+            return self._entries
+        self._values = list(group.values())
+        self._entries = []
+        rate = _learning_rate(group)
+        if rate is not None:
+            (bits,) = _BITS.unpack(_DOUBLE.pack(rate))
+            self._entries += self._rate_plan, bits, None
+        text = repr(sorted(_plain_options(group).items()))
+        self._entries += self._options_plan, xxh3_64_intdigest(text.encode()), None
         return self._entries
 
 
-class Update:
-    """What to record around one optimizer's step, given the models that ran since the last."""
+class NamedTensor(NamedTuple):
+    name: str
+    tensor: Any
 
-    def __init__(self, parts: Parts, optimizer: Any, name: str, ran: Iterable[Model], *, buffers: bool) -> None:
+
+class UpdatedTensors:
+    """What to record around one optimizer's step, given the models that ran since the last.
+
+    It is worked out once and used for many steps. Parameters are those of all these models, also frozen ones. Gradients
+    are those of the optimizer's own parameters.
+    """
+
+    def __init__(
+        self, names: ModuleNames, optimizer: Any, optimizer_name: str, ran: Iterable[NamedModel], *, buffers: bool
+    ) -> None:
+        self._names = names
         own = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         # A second optimizer often steps right after the first, with no call of its model in between.
-        models = list(dict.fromkeys([*ran, *parts.owners_of(own)]))
-        self._held: list[tuple[Tap, dict[str, Any], str]] = []
-        names: dict[int, tuple[str, bool]] = {}
-        for model in models:
-            parts.scan(model)
-            for path, table, key in model.parameters:
-                names[id(table[key])] = path, model.replicated
-                self._held.append((parts.tap(Site("parameter", path, replicated=model.replicated)), table, key))
+        models = list(dict.fromkeys([*ran, *names.owners_of(own)]))
+        self._in_models: list[tuple[Tap, dict[str, Any], str]] = []  # as in a StatePlace, with a tap for the name
+        sites = self._list_parameters(models)
+        if buffers:
+            for model in models:
+                self._in_models += [(names.tap(Site("buffer", name)), table, key) for name, table, key in model.buffers]
+
         # Parameters of no module that ran: bare tensors, or those of a model inside a compiled function.
-        self.loose = [(f"{name}.param{n}", tensor) for n, tensor in enumerate(own) if id(tensor) not in names]
-        self._loose = [(parts.tap(Site("parameter", path)), tensor) for path, tensor in self.loose]
-        names.update({id(tensor): (path, False) for path, tensor in self.loose})
-        self._own = [(*names[id(tensor)], tensor) for tensor in own]
+        self.loose: list[NamedTensor] = []
+        for number, tensor in enumerate(own):
+            if key_of(tensor) not in sites:
+                self.loose.append(NamedTensor(f"{optimizer_name}.param{number}", tensor))
+        sites.update({key_of(tensor): Site("parameter", name) for name, tensor in self.loose})
+        self._loose_values = [(names.tap(Site("parameter", name)), tensor) for name, tensor in self.loose]
+
+        self._own = [NamedTensor(sites[key_of(tensor)].name, tensor) for tensor in own]
         # Last layer first, as backward computes them, so that the first differing gradient is where it began.
         self._gradients = [
-            (parts.tap(Site("gradient", path, replicated=replicated)), tensor)
-            for path, replicated, tensor in reversed(self._own)
+            (names.tap(sites[key_of(tensor)]._replace(phase="gradient")), tensor) for tensor in reversed(own)
         ]
-        for model in models if buffers else ():
-            self._held += [(parts.tap(Site("buffer", path)), table, key) for path, table, key in model.buffers]
-        self._parts = parts
 
-    def gradients(self) -> Pairs:
+    def _list_parameters(self, models: list[NamedModel]) -> dict[int, Site]:
+        """Returns each parameter's site, by `key_of` the tensor."""
+        sites = {}
+        for model in models:
+            self._names.scan(model)
+            for name, table, key in model.parameters:
+                site = Site("parameter", name, replicated=model.replicated)
+                sites[key_of(table[key])] = site
+                self._in_models.append((self._names.tap(site), table, key))
+        return sites
+
+    def gradients(self) -> Tapped:
         return [(tap, tensor.grad) for tap, tensor in self._gradients]
 
-    def values(self) -> Pairs:
+    def values(self) -> Tapped:
         try:
-            return self._loose + [(tap, table[key]) for tap, table, key in self._held]
-        except KeyError:  # pruning and parametrization remove parameters
-            return self._loose + [(tap, table[key]) for tap, table, key in self._held if key in table]
+            return self._loose_values + [(tap, table[key]) for tap, table, key in self._in_models]
+        except KeyError:  # pruning and parametrization remove parameters, too seldom to test for in every step
+            return self._loose_values + [(tap, table[key]) for tap, table, key in self._in_models if key in table]
 
-    def optimizer_state(self, optimizer: Any, tensor_type: type) -> Pairs:
-        return [
-            (self._parts.tap(Site("optimizer", path, f".{key}")), value)
-            for path, _, tensor in self._own
-            for key, value in optimizer.state.get(tensor, {}).items()
-            if isinstance(value, tensor_type)
-        ]
+    def optimizer_state(self, optimizer: Any, tensor_type: type) -> Tapped:
+        tensors = []
+        for name, parameter in self._own:
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if isinstance(value, tensor_type):
+                    tensors.append((self._names.tap(Site("optimizer", name, f".{key}")), value))
+        return tensors
 
 
-class Stepper:
-    """What is known of one optimizer."""
+class NamedOptimizer:
+    """What is known of one optimizer. It holds no reference to it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.updates: dict[tuple[object, ...], Update] = {}
-        self.initialised: set[str] = set()
-        self._groups: list[_Group] = []
+        self.updates: dict[tuple[object, ...], UpdatedTensors] = {}  # by the models that ran, and the groups' sizes
+        self.initialised: set[str] = set()  # the loose parameters that have been recorded as `init`
+        self._groups: list[_GroupOptions] = []
 
-    def hyperparameters(self, optimizer: Any, out: Entries) -> None:
+    def add_hyperparameters(self, optimizer: Any, out: Entries) -> None:
         for number, group in enumerate(optimizer.param_groups):
             if number == len(self._groups):
-                self._groups.append(_Group(f"{self.name}.group{number}" if number else self.name))
+                self._groups.append(_GroupOptions(_group_name(self.name, number)))
             out += self._groups[number].entries(group)
 
 
-class Steppers:
-    def __init__(self, note: Callable[[str, str], None]) -> None:
-        self._note = note
-        self._known: weakref.WeakKeyDictionary[Any, Stepper] = weakref.WeakKeyDictionary()
-        self._names: Counter[str] = Counter()
+class OptimizerNames:
+    """Names each optimizer by its class at its first step, and notes as facts how it started."""
 
-    def of(self, optimizer: Any) -> Stepper:
-        stepper = self._known.get(optimizer)
-        if stepper is None:
+    def __init__(self, note_fact: Callable[[str, str], None]) -> None:
+        self._note_fact = note_fact
+        self._known: weakref.WeakKeyDictionary[Any, NamedOptimizer] = weakref.WeakKeyDictionary()
+        self._counts: Counter[str] = Counter()
+
+    def of(self, optimizer: Any) -> NamedOptimizer:
+        named = self._known.get(optimizer)
+        if named is None:
             kind = type(optimizer).__name__
-            self._names[kind] += 1
-            name = kind if self._names[kind] == 1 else f"{kind}#{self._names[kind]}"
-            self._known[optimizer] = stepper = Stepper(name)
-            if self._names[kind] <= 8:  # a loop may build a new optimizer for every sample
-                self._note_start(optimizer, name)
-        return stepper
+            named = self._known[optimizer] = NamedOptimizer(numbered(kind, self._counts))
+            if self._counts[kind] <= _MOST_NOTED:
+                self._note_start(optimizer, named.name)
+        return named
 
     def _note_start(self, optimizer: Any, name: str) -> None:
-        self._note(f"resume.optimizer.{name}", "restored" if any(optimizer.state.values()) else "empty")
-        for number, group in enumerate(optimizer.param_groups[:8]):
+        self._note_fact(f"resume.optimizer.{name}", "restored" if any(optimizer.state.values()) else "empty")
+        for number, group in enumerate(optimizer.param_groups[:_MOST_NOTED]):
             options = _plain_options(group)
-            if isinstance(group.get("lr"), int | float):
+            if _learning_rate(group) is not None:
                 options["lr"] = group["lr"]
             for key, value in options.items():
-                self._note(f"observed.optimizer.{name}{f'.group{number}' if number else ''}.{key}", str(value))
+                self._note_fact(f"observed.optimizer.{_group_name(name, number)}.{key}", str(value))

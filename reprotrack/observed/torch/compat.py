@@ -49,8 +49,9 @@ def find(torch: Any, path: str) -> Any:
 
 
 def _method(torch: Any, owner: str, name: str) -> tuple[Any, str]:
-    """A function that will be patched, as `Patches` takes it."""
-    find(torch, f"{owner}.{name}")
+    """A function that will be patched, as `Patches` takes it. Its owner must define it, not just inherit it."""
+    if name not in vars(find(torch, owner)):
+        raise _missing(torch, f"torch.{owner}.{name}")
     return find(torch, owner), name
 
 
@@ -125,6 +126,11 @@ def _of_optimizers(torch: Any, name: str) -> Any:
     if not hasattr(module, name):
         raise _missing(torch, f"torch.optim.optimizer.{name}")
     return getattr(module, name)
+
+
+def is_real_torch(module: Any) -> bool:
+    """False for a user's file named torch.py, for None, and for a torch that has only begun to load."""
+    return hasattr(module, "nn")
 
 
 def own_parameters(module: Any) -> dict[str, Any]:

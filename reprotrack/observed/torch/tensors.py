@@ -12,7 +12,10 @@ from xxhash import xxh3_64_intdigest
 
 from reprotrack.errors import swallowing
 from reprotrack.numerics.difference import Difference
-from reprotrack.observed.torch.digester import Digester, Entries, memory
+from reprotrack.observed.patching import MissingName
+from reprotrack.observed.torch.cuda.cubins import NoKernels
+from reprotrack.observed.torch.cuda.differences import DTYPES, Differences
+from reprotrack.observed.torch.digester import Digester, Entries, dtype_name, memory
 from reprotrack.observed.torch.taps import Tap
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Site
@@ -27,7 +30,9 @@ class Digests:
     """Digests that a GPU may still be working on."""
 
     def __init__(self, digester: Digester, entries: Entries, count: int) -> None:
-        self._digester, self._entries, self._count = digester, entries, count
+        self._digester = digester
+        self._entries = entries
+        self._count = count
 
     def ready(self) -> bool:
         return self._digester.settle(self._entries)
@@ -39,11 +44,15 @@ class Digests:
             if not self.ready():
                 raise RuntimeError("the GPU finished without writing a digest")
         parts: list[list[int]] = [[] for _ in range(self._count)]
-        for recipe, digest in zip(self._entries[::3], self._entries[1::3], strict=True):
-            parts[int(recipe.site.name)].append(digest)
-        return [
-            some[0] if len(some) == 1 else xxh3_64_intdigest(struct.pack(f"<{len(some)}Q", *some)) for some in parts
-        ]
+        for plan, digest in zip(self._entries[::3], self._entries[1::3], strict=True):
+            parts[int(plan.site.name)].append(digest)
+        return [_combined(digests) for digests in parts]
+
+
+def _combined(digests: list[int]) -> int:
+    if len(digests) == 1:
+        return digests[0]
+    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
 
 
 class DigestQueue:
@@ -53,7 +62,7 @@ class DigestQueue:
         self.notes: set[Note] = set()
         self._digester = Digester(tell=self.notes.add)
         self._digester.use_torch(sys.modules["torch"])
-        self._taps: list[Tap] = []
+        self._taps: list[Tap] = []  # each is named by its tensor's position in a batch
 
     def submit(self, tensors: Sequence[Tensor]) -> Digests:
         """Queues the work on the current stream without waiting. The tensors may be freed or overwritten at once."""
@@ -69,31 +78,31 @@ def digest_tensors(tensors: Sequence[Tensor]) -> list[int]:
     return _local.queue.submit(tensors).result()
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def tensor_bytes(tensor: Tensor) -> bytes:
     """A dense tensor's values in row-major order."""
     host = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
     return bytes(memory(host.data_ptr(), host.nbytes)) if host.nbytes else b""
 
 
+def _real_values(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return sys.modules["torch"].view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def tensor_difference(baseline: Tensor, candidate: Tensor) -> Difference:
-    """For dense tensors of one shape. Floats that share a GPU are compared there, and then have no histogram."""
+    """For dense tensors of one shape. Floats that share a GPU are compared there, and then have no histogram.
+
+    Any others are compared by numpy. Raises ImportError if this process has not loaded it, as torch does where it can.
+    """
     if baseline.shape != candidate.shape:
         raise ValueError(f"cannot compare shapes {tuple(baseline.shape)} and {tuple(candidate.shape)}")
     if baseline.is_cuda and (baseline.device, baseline.dtype) == (candidate.device, candidate.dtype):
-        from reprotrack.observed.torch.cuda.cubins import NoKernels
-        from reprotrack.observed.torch.cuda.differences import DTYPES, Differences
-
-        torch = sys.modules["torch"]
-        a, b = (tensor.detach().resolve_conj().resolve_neg() for tensor in (baseline, candidate))
-        if a.is_complex():
-            a, b = torch.view_as_real(a), torch.view_as_real(b)
-        if dtype_name(a) in DTYPES:
-            with swallowing(NoKernels):
-                return Differences(torch, [(a, b)], dtype_name(a)).result()[0]
+        pair = _real_values(baseline), _real_values(candidate)
+        if dtype_name(pair[0]) in DTYPES:
+            with swallowing(NoKernels, MissingName):
+                return Differences(sys.modules["torch"], [pair], dtype_name(pair[0])).result()[0]
+    if sys.modules.get("numpy") is None:
+        raise ImportError("measuring a difference needs numpy, which this process has not loaded", name="numpy")
     from reprotrack.numerics.ulp import difference
 
     left, right = tensor_bytes(baseline), tensor_bytes(candidate)

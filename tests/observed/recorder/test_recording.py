@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import pickle
 import random
+import signal
 import threading
 import weakref
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 
 import reprotrack
 from reprotrack.observed import observer
+from reprotrack.observed.recorder.optimizer_capture import OptimizerCapture
 from reprotrack.schema.record import open_record
 from tests.support.loops import Data, network, train
 
@@ -33,8 +35,8 @@ def labels(run, step, phase):
     return list(sites.site + sites.path)
 
 
-def deep_training(steps=102):
-    model = nn.Sequential(*(nn.Tanh() for _ in range(130)), nn.Linear(2, 1))
+def deep_training(steps=102, depth=130):
+    model = nn.Sequential(*(nn.Tanh() for _ in range(depth)), nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(steps):
         model(torch.ones(2)).sum().backward()
@@ -95,7 +97,7 @@ def test_parts_called_from_a_method_are_named_within_their_owner():
 
 @pytest.mark.parametrize("keep", [0, 100_000])
 def test_kept_tensors_stay_within_the_budget_and_the_loss_is_always_there(keep):
-    run = recorded(lambda: deep_training(3000), keep=keep, level="light")
+    run = recorded(lambda: deep_training(3000, depth=0), keep=keep, level="light")
     trace = open_record(run.folder).traces["0"]
     kept = {step: sum(len(trace.kept(entry) or b"") for entry in trace.entries(step)) for step in range(3000)}
     assert keep / 2 <= sum(kept.values()) <= keep
@@ -176,15 +178,31 @@ def test_watch_refuses_what_it_cannot_digest_and_is_idle_without_a_run():
     assert reprotrack.load("run").status == "failed"
 
 
-def test_a_failing_recorder_spares_the_script_and_is_never_identical(monkeypatch, capfd):
-    monkeypatch.setattr(
-        "reprotrack.observed.recorder.optimizer_capture.OptimizerCapture.after_step", lambda self: 1 / 0
-    )
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_a_failing_recorder_spares_the_script_and_is_never_identical(monkeypatch, capfd, debug):
+    monkeypatch.setenv("REPROTRACK_DEBUG", debug)
+    monkeypatch.setattr(OptimizerCapture, "after_step", lambda self: 1 / 0)
     finished = []
     recorded(lambda: finished.append(train(Data(), network(Data()))))
     assert finished
-    assert capfd.readouterr().err.count("NOT RECORDING") == 1
+    said = capfd.readouterr().err
+    assert said.count("NOT RECORDING: recording stopped in step 0 on ZeroDivisionError") == 1
+    assert ("in after_step" in said) == bool(debug)
     assert reprotrack.compare("run", "run").verdict == "inconclusive"
+
+
+def test_what_a_signal_handler_raises_inside_the_recorder_reaches_the_script(monkeypatch):
+    def time_is_up(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr(OptimizerCapture, "after_step", lambda self: signal.raise_signal(signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with reprotrack.record(out="run", mlflow=False), pytest.raises(TimeoutError):
+            train(Data(), network(Data()))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert "recording stopped in step 0 on TimeoutError" in reprotrack.load("run").incomplete
 
 
 def test_a_step_that_raises_does_not_stop_the_count():

@@ -14,10 +14,12 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
-from reprotrack.errors import swallowing
+from reprotrack.errors import swallowed, swallowing
 from reprotrack.schema.sealed import write_atomically
+from reprotrack.text import last_lines
 
 _HERE = Path(__file__).parent
+_CHECKSUM_BYTES = 8  # at the end of a cached file
 
 
 class NoKernels(Exception):
@@ -34,19 +36,38 @@ def _cache_path(source: Path, architecture: str) -> Path:
 def _has_cupy() -> bool:
     try:
         return importlib.util.find_spec("cupy") is not None
-    except (ImportError, ValueError):
+    except (ImportError, ValueError) as error:
+        swallowed(error)
         return False
 
 
 def cubin(name: str, architecture: str) -> bytes:
+    """The compiled form of NAME.cu. Raises NoKernels."""
     if not _has_cupy():
         raise NoKernels("CuPy is not installed; install the one for your CUDA, such as cupy-cuda13x")
     source = _HERE / f"{name}.cu"
     path = _cache_path(source, architecture)
+    image = _read_cached(path)
+    if image is None:
+        image = _compile(source, architecture)
+        with swallowing(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, image + xxh3_64_digest(image))
+    return image
+
+
+def _read_cached(path: Path) -> bytes | None:
+    if not os.path.exists(path):
+        return None
     with swallowing(OSError):
         cached = path.read_bytes()
-        if xxh3_64_digest(cached[:-8]) == cached[-8:]:
-            return cached[:-8]
+        image = cached[:-_CHECKSUM_BYTES]
+        if xxh3_64_digest(image) == cached[-_CHECKSUM_BYTES:]:
+            return image
+    return None
+
+
+def _compile(source: Path, architecture: str) -> bytes:
     environ = {name: value for name, value in os.environ.items() if not name.startswith("REPROTRACK_")}
     command = [sys.executable, str(_HERE / "cupy_compile.py"), str(source), architecture]
     try:
@@ -55,10 +76,6 @@ def cubin(name: str, architecture: str) -> bytes:
         raise NoKernels(f"CuPy could not be started: {error}") from None
     start = done.stdout.find(b"\x7fELF")  # a sitecustomize may have printed first
     if done.returncode or start < 0:
-        lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {done.returncode}"]
+        lines = last_lines(done.stderr, 1) or [f"exit code {done.returncode}"]
         raise NoKernels(f"CuPy could not compile {source.name}: {lines[-1]}")
-    image = done.stdout[start:]
-    with swallowing(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, image + xxh3_64_digest(image))
-    return image
+    return done.stdout[start:]

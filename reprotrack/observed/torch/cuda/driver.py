@@ -15,8 +15,11 @@ from reprotrack.observed.torch.cuda.cubins import NoKernels, cubin
 THREADS = 256
 
 _CONFIG = struct.Struct("@7IPPI")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
-_PORTABLE_AND_MAPPED = 3
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76
+_PORTABLE_AND_MAPPED = 3  # flags of cuMemHostAlloc
+# CUdevice_attribute
+_MULTIPROCESSORS = 16
+_MAJOR = 75
+_MINOR = 76
 
 
 @cache
@@ -37,18 +40,19 @@ def _call(name: str, *arguments: object) -> None:
         raise NoKernels(f"{name} failed with {(text.value or b'').decode() or code}")
 
 
-class Device:
+class GpuContext:
     """One GPU's primary context, which is the one that torch uses."""
 
     def __init__(self, index: int) -> None:
-        self._handle, self._context = c_int(), c_void_p()
+        self._handle = c_int()
+        self._context = c_void_p()
         _call("cuDeviceGet", byref(self._handle), index)
         _call("cuDevicePrimaryCtxRetain", byref(self._context), self._handle)
         self.multiprocessors = self._attribute(_MULTIPROCESSORS)
         self._modules: dict[str, c_void_p] = {}
         count = c_int()
         _call("cuDeviceGetCount", byref(count))
-        self.alone = count.value == 1
+        self.is_only_gpu = count.value == 1
 
     def _attribute(self, number: int) -> int:
         value = c_int()
@@ -92,25 +96,27 @@ class Device:
 
 
 @cache
-def device(index: int) -> Device:
-    return Device(index)
+def gpu_context(index: int) -> GpuContext:
+    return GpuContext(index)
 
 
 class Kernel:
     """A kernel whose one argument is a struct. Fill `argument`, then launch; the driver copies it at once."""
 
     def __init__(self, index: int, source: str, name: str) -> None:
-        self._device = device(index)
+        self._gpu = gpu_context(index)
         self.argument = ctypes.create_string_buffer(4096)
         self._config = ctypes.create_string_buffer(64)
         parameters = (c_void_p * 1)(ctypes.addressof(self.argument))
-        self._arguments = self._config, self._device.function(source, name), parameters, None
+        self._arguments = self._config, self._gpu.function(source, name), parameters, None
         self._launch = _library().cuLaunchKernelEx
 
     def launch(self, stream: int, blocks: int, rows: int = 1) -> None:
         _CONFIG.pack_into(self._config, 0, blocks, rows, 1, THREADS, 1, 1, 0, stream, 0, 0)
-        # A thread that has not used CUDA yet has no context, which fails the first try.
-        if (self._device.alone or self._device.is_current()) and not self._launch(*self._arguments):
-            return
-        with self._device.current():
+        if self._gpu.is_only_gpu or self._gpu.is_current():
+            error_code = self._launch(*self._arguments)
+            if not error_code:
+                return
+        # Another GPU's context is current, or none is, as in a thread that has not used CUDA yet.
+        with self._gpu.current():
             _call("cuLaunchKernelEx", *self._arguments)
