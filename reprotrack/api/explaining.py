@@ -10,7 +10,7 @@ from reprotrack.publish.explaining import explain_and_store
 from reprotrack.report.explanation import explanation_text, proposal_text
 from reprotrack.report.plain import JSON_FORMAT, jsonable
 from reprotrack.results import explanation as result
-from reprotrack.results.explanation import Budget, Proposal
+from reprotrack.results.trial import Budget, Proposal
 from reprotrack.text import printable
 
 if TYPE_CHECKING:

@@ -16,12 +16,13 @@ from reprotrack.publish.explaining import explain_and_store
 from reprotrack.report.explanation import explanation_text, proposal_text, trial_text
 from reprotrack.report.html import comparison_page
 from reprotrack.results.comparison import Comparison
-from reprotrack.results.explanation import DEFAULT_BUDGET, Budget, Explanation, Proposal, Trial
+from reprotrack.results.explanation import Explanation
+from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
 from reprotrack.store.links import link_lines
 from reprotrack.store.refs import resolve
 
 
-def _seconds(context: click.Context, parameter: click.Parameter, value: float) -> float:
+def _check_seconds(context: click.Context, parameter: click.Parameter, value: float) -> float:
     if not (math.isfinite(value) and value > 0):
         raise click.BadParameter(f"{value} is not a finite number above 0.")
     return value
@@ -32,7 +33,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, value: float) -
 @click.argument("candidate")
 @click.option("--yes", "-y", is_flag=True, help="Rerun the recorded command without asking.")
 @click.option("--max-trials", type=click.IntRange(min=1), default=DEFAULT_BUDGET.trials, show_default=True, metavar="N")
-@click.option("--max-seconds", default=DEFAULT_BUDGET.seconds, callback=_seconds, show_default=True, metavar="S")
+@click.option("--max-seconds", default=DEFAULT_BUDGET.seconds, callback=_check_seconds, show_default=True, metavar="S")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Only the first N steps have to match.")
 @click.option("--no-operator", is_flag=True, help="Skip the two replays that name the operator.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a report.")
@@ -52,7 +53,8 @@ def command(
 
     Exits 0 with an answer (confirmed, nondeterministic, or nothing to explain) and 3 without one.
     """
-    old, new = resolve(baseline, tell=tell), resolve(candidate, tell=tell)
+    old = resolve(baseline, tell=tell)
+    new = resolve(candidate, tell=tell)
     if html:
         _check_writable(html)
 
@@ -86,11 +88,14 @@ def _check_writable(path: Path) -> None:
     """Before the trials, which can take an hour."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        problem = None if os.access(path if path.exists() else path.parent, os.W_OK) else "Permission denied"
     except OSError as error:
-        problem = error.strerror
-    if problem:
-        raise ReprotrackError(f"cannot write {path}: {problem}. Give another path.", "unwritable-report")
+        raise _unwritable(path, error.strerror) from None
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise _unwritable(path, "Permission denied")
+
+
+def _unwritable(path: Path, problem: str | None) -> ReprotrackError:
+    return ReprotrackError(f"cannot write {path}: {problem}. Give another path.", "unwritable-report")
 
 
 def _confirm(proposal: Proposal, yes: bool) -> bool:

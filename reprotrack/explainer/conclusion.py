@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from dataclasses import replace
 
-from reprotrack.diff.divergence import first_divergence
-from reprotrack.explainer.advice import how_to_test, pins
-from reprotrack.explainer.explainer import NOTHING, Explainer
-from reprotrack.explainer.search import Finding, Knobs
-from reprotrack.explainer.timeline import STEP_END
-from reprotrack.facts.table import describe
-from reprotrack.results.comparison import Suspect
-from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Outcome, Untested
-from reprotrack.trials.files import is_file_fact
+from reprotrack.explainer.advice import how_to_test, pin_commands
+from reprotrack.explainer.attribution import Attribution, steps_text, untested
+from reprotrack.explainer.findings import Findings
+from reprotrack.explainer.remedies import describe_noise, noise_fixes
+from reprotrack.explainer.search import NO_KNOBS, Knobs
+from reprotrack.results.comparison import Comparison
+from reprotrack.results.explanation import Explanation, Noise, Outcome, Untested
+from reprotrack.results.trial import DEFAULT_BUDGET
+from reprotrack.trials.knob_set import KnobSet
 
-
-def change_of(suspect: Suspect) -> Change:
-    return Change(suspect.id, suspect.category, suspect.baseline, suspect.candidate)
-
-
-def untested(suspect: Suspect, why: str) -> Untested:
-    return Untested(**vars(change_of(suspect)), reason=why)
-
-
-def _steps(last: int) -> str:
-    return "step 0" if last == 0 else f"steps 0 to {last:,}"
+_MOST_DRIFT_NOTES = 10
+_RECORD_AGAIN = "then record both runs again"
 
 
 class Conclusion:
-    def __init__(self, inquiry: Explainer, stopped: str | None) -> None:
-        """`stopped` says why the trials ended before the inquiry did."""
-        self._inquiry, self._found, self._panel, self._stopped = inquiry, inquiry.findings, inquiry.panel, stopped
-        self._suspects = inquiry.comparison.suspects
-        self._differences = {item.id: item for item in (*self._suspects, *inquiry.comparison.folded)}
-        self._folders = shlex.join((str(inquiry.baseline.folder), str(inquiry.candidate.folder)))
+    """Words the answer, with one method for each outcome. It runs nothing, and never changes the outcome.
+
+    Invariants:
+    - Only "confirmed" has causes. Knobs that matched in part are listed as remaining, with how far they matched.
+    - A fact is cleared only by trials: the runs matched without it, or setting it back changed no bit.
+    - Findings without an outcome were cut short, and give "out_of_budget" with all that is known.
+    - Every answer ends with what to do next.
+    """
+
+    def __init__(self, findings: Findings, comparison: Comparison, knob_set: KnobSet) -> None:
+        self._findings = findings
+        self._comparison = comparison
+        self._knob_set = knob_set
+        self._attribution = Attribution(findings, comparison, knob_set)
 
     def explanation(self) -> Explanation:
-        found = self._found
+        findings = self._findings
         writers = {
             "confirmed": self._confirmed,
             "nondeterministic": self._nondeterministic,
@@ -46,234 +44,190 @@ class Conclusion:
             "not_reproduced": self._not_reproduced,
             "out_of_budget": self._out_of_budget,
         }
-        answer = writers[found.outcome or "out_of_budget"]()
-        notes = [*answer.notes, *found.notes, *(found.traced.notes if found.traced else ())]
-        if self._stopped and answer.answered:
-            notes.append(f"The trials ended early, after the outcome was settled: {self._stopped}.")
-        if resume := self._inquiry.comparison.resume:
+        answer = writers[findings.outcome or "out_of_budget"]()
+        return replace(
+            answer,
+            trials=len(findings.trials),
+            trial_log=findings.trials,
+            operator=findings.traced.operator if findings.traced else None,
+            fix=(*answer.fix, *self._resume_fix()),
+            notes=(*answer.notes, *self._general_notes(answer)),
+            interrupted=findings.interrupted,
+        )
+
+    def _general_notes(self, answer: Explanation) -> list[str]:
+        findings = self._findings
+        notes = list(findings.notes)
+        if findings.traced:
+            notes += findings.traced.notes
+        notes += [f"A trial was stopped: {why}" for why in findings.refusals if why not in answer.summary]
+        if findings.cut_short and answer.answered:
+            notes.append(f"The trials ended early, after the outcome was settled: {findings.cut_short}.")
+        if resume := self._comparison.resume:
             notes.append(f"The candidate restarted at step {resume.step:,}; trials count both runs' steps from 0.")
-            if lost := ", ".join(dict.fromkeys(item.state for item in resume.unrestored)):
-                answer = replace(answer, fix=(*answer.fix, f"to resume exactly, save and restore: {lost}"))
-        operator = found.traced.operator if found.traced else None
-        log = tuple(self._inquiry.bench.trials)
-        return replace(answer, trials=len(log), trial_log=log, operator=operator, notes=tuple(notes))
+        return notes
+
+    def _resume_fix(self) -> list[str]:
+        resume = self._comparison.resume
+        if resume is None or not resume.unrestored:
+            return []
+        states = dict.fromkeys(item.state for item in resume.unrestored)
+        return [f"to resume exactly, save and restore: {', '.join(states)}"]
 
     def _answer(self, outcome: Outcome, summary: str) -> Explanation:
-        return Explanation(outcome, summary, self._inquiry.baseline.info.name, self._inquiry.candidate.info.name)
+        return Explanation(outcome, summary, self._comparison.baseline.name, self._comparison.candidate.name)
 
-    def _ordered(self, knobs: Knobs) -> list[str]:
-        return [name for name in self._differences if name in knobs]
+    def _names(self, knobs: Knobs) -> str:
+        return " and ".join(self._attribution.ordered(knobs))
 
-    def _shows_baseline(self, knobs: Knobs, fact_id: str) -> bool:
-        rerun = self._inquiry.rerun_of(knobs)
-        return bool(rerun and rerun.record and self._panel.took(fact_id, rerun.record))
+    def _fixes(self, knobs: Knobs) -> list[str]:
+        return [self._knob_set.knobs[name].fix for name in self._attribution.ordered(knobs)]
+
+    def _all_remain(self, reason: str) -> tuple[Untested, ...]:
+        return tuple(untested(suspect, reason) for suspect in self._comparison.suspects)
+
+    def _later_noise(self) -> Noise | None:
+        if self._findings.noise is None:
+            return None
+        return describe_noise(self._findings.noise, self._knob_set.base)
 
     def _confirmed(self) -> Explanation:
-        forward, reverse = self._found.forward, self._found.reverse
+        forward = self._findings.forward
         assert forward
-        # Where each crashes the script without the other, they cannot be told apart.
-        proven = forward.knobs - forward.companions - self._read_because_of_others(forward) or forward.knobs
-        together = reverse.knobs - reverse.companions - forward.knobs if reverse else NOTHING
-        steps = {name: forward.without[name].position[0] for name in forward.knobs - forward.companions}
-        steps.update({name: reverse.without[name].position[0] for name in together if reverse})
-        effects = self._effects(forward.knobs, proven, together)
-        causes = tuple(
-            Cause(
-                **vars(change_of(self._differences[name])), effects=tuple(effects.get(name, ())), step=steps.get(name)
-            )
-            for name in self._ordered(proven | together)
-        )
-        named = {*proven, *together, *(effect.id for cause in causes for effect in cause.effects)}
-        cleared = tuple(change_of(item) for name, item in self._differences.items() if name not in named)
-
-        names = " and ".join(self._ordered(proven))
+        names = self._names(self._attribution.proven(forward))
         summary = f"With {names} set back, the candidate matches the baseline bit for bit {self._extent()}."
+        if partners := self._attribution.partners(forward):
+            summary += f" To bring the divergence about takes {self._names(partners)} as well: they act only together."
         notes = []
-        if together:
-            also = " and ".join(self._ordered(together))
-            summary += f" To bring the divergence about takes {also} as well: they act only together."
-        if forward.companions == forward.knobs:
+        if not forward.acting:
             notes.append("The script crashes with only some of these set back, so they were tested as one change.")
-        fix = [self._panel.knobs[name].fix for name in self._ordered(forward.knobs)]
-        fix += pins(effect for cause in causes for effect in cause.effects)
-        noise = self._found.noise
-        if noise:
+        causes = self._attribution.causes(forward)
+        fix = self._fixes(forward.knobs) + pin_commands(effect for cause in causes for effect in cause.effects)
+        if self._findings.noise:
             fix.append("for the noise: record the candidate twice, and explain those two runs")
         return replace(
             self._answer("confirmed", summary),
             causes=causes,
-            cleared=cleared,
-            noise=noise.noise(self._panel.base) if noise else None,
+            cleared=self._attribution.all_but(causes),
+            noise=self._later_noise(),
             fix=tuple(fix),
             notes=tuple(notes),
         )
 
-    def _read_because_of_others(self, finding: Finding) -> Knobs:
-        """Files of the baseline alone that the script, when they were there, read only with another knob turned."""
-        return frozenset(
-            name
-            for name in finding.knobs - self._inquiry.candidate.facts.keys()
-            for other in finding.knobs - {name}
-            if is_file_fact(name)
-            and finding.without[name].position == finding.without[other].position
-            and not self._shows_baseline(finding.knobs - {other}, name)
-        )
-
     def _extent(self) -> str:
-        inquiry = self._inquiry
-        step, order = inquiry.forward.horizon
-        if inquiry.forward.horizon < inquiry.end and inquiry.forward.noise:
-            return f"until noise starts in step {step + (order == STEP_END):,}; nothing later could be checked"
-        if inquiry.end < inquiry.forward.timeline.end:
-            return f"in {_steps(step)}; later steps were not rerun"
-        return f"in {_steps(step)}"
-
-    def _effects(self, turned: Knobs, causes: Knobs, together: Knobs) -> dict[str, list[Change]]:
-        """The facts that went back with the causes, each under the cause without which it did not."""
-        inquiry, effects = self._inquiry, dict[str, list[Change]]()
-        for name, item in self._differences.items():
-            kind = describe(name, inquiry.baseline.facts.get(name), inquiry.candidate.facts.get(name))
-            if name in causes | together or not (name in turned or self._shows_baseline(turned, name)):
-                continue
-            # An early stop can keep a trial from reading a file, so only other facts are checked against the control.
-            already = not is_file_fact(name) and self._shows_baseline(NOTHING, name)
-            if name in turned or not (kind.harmless or already):
-                owners = [cause for cause in self._ordered(causes) if not self._shows_baseline(turned - {cause}, name)]
-                effects.setdefault((owners or self._ordered(causes))[0], []).append(change_of(item))
-        return effects
+        """How much of the baseline the match covers."""
+        findings = self._findings
+        if findings.horizon_is_noise and findings.horizon < findings.end:
+            return f"until noise starts in step {findings.horizon.just_after().step:,}; nothing later could be checked"
+        if findings.end < findings.common_end:
+            return f"in {steps_text(findings.horizon.step)}; later steps were not rerun"
+        return f"in {steps_text(findings.horizon.step)}"
 
     def _nondeterministic(self) -> Explanation:
-        found, recipe = self._found, self._panel.base
-        hidden = tuple(untested(item, "it cannot be tested until the noise is gone") for item in self._suspects)
-        again = "then record both runs again"
-        if found.noise is None:
-            at = self._inquiry.comparison.first_divergence
-            assert at
-            seeds = ", ".join(found.changed_seeds)
-            source = f"{seeds} is another one in a rerun, as a seed taken from the date or the host would be"
-            return replace(
-                self._answer("nondeterministic", "Reruns of the candidate get another seed than it had."),
-                noise=Noise("candidate", at.step, at.phase, at.label, "generator", source),
-                remaining=hidden,
-                fix=("use a constant seed", again),
-            )
-        noise = found.noise.noise(recipe, found.remedies or ())
-        who = "The candidate" if noise.side == "candidate" else "With the baseline's values, the script"
+        answer = self._disagreeing_reruns() if self._findings.noise else self._changing_seed()
+        return replace(
+            answer,
+            remaining=self._all_remain("it cannot be tested until the noise is gone"),
+            fix=(*answer.fix, _RECORD_AGAIN),
+        )
+
+    def _disagreeing_reruns(self) -> Explanation:
+        findings, recipe = self._findings, self._knob_set.base
+        assert findings.noise
+        remedies = findings.remedies or NO_KNOBS
+        noise = describe_noise(findings.noise, recipe, remedies)
+        who = {"candidate": "The candidate", "baseline": "With the baseline's values, the script"}[noise.side]
         summary = f"{who} disagrees with its own rerun, from step {noise.step:,} on."
-        fix = found.noise.fixes(recipe, found.remedies or ())
-        if found.remedies == NOTHING:
+        if findings.remedies == NO_KNOBS:
             summary += " No known remedy makes two reruns agree."
+        fix = noise_fixes(findings.noise, recipe, remedies)
         if not fix:
             fix = [
                 f"look for threads, workers, the network or a custom kernel before {noise.site} in step {noise.step}"
             ]
-        return replace(self._answer("nondeterministic", summary), noise=noise, remaining=hidden, fix=(*fix, again))
+        return replace(self._answer("nondeterministic", summary), noise=noise, fix=tuple(fix))
 
-    def _standing(self) -> tuple[tuple[Change, ...], tuple[Untested, ...]]:
-        """What an unfinished search has cleared, and why each of the other suspects remains."""
-        inquiry, search = self._inquiry, self._inquiry.search
-        found, widest = search.found, inquiry.widest
-        with_more, without = inquiry.rerun_of(widest), inquiry.rerun_of(found)
-        inert = bool(
-            with_more
-            and without
-            and with_more.record
-            and without.record
-            and search.known[widest].position == search.known[found].position
-            and not first_divergence(without.record, with_more.record, up_to_step=search.known[found].position[0])
+    def _changing_seed(self) -> Explanation:
+        at = self._comparison.first_divergence
+        assert at
+        seeds = ", ".join(self._findings.changed_seeds)
+        source = f"{seeds} is another one in a rerun, as a seed taken from the date or the host would be"
+        return replace(
+            self._answer("nondeterministic", "Reruns of the candidate get another seed than it had."),
+            noise=Noise("candidate", at.step, at.phase, at.label, "generator", source),
+            fix=("use a constant seed",),
         )
-        cleared, remaining = [], []
-        for name, item in self._differences.items():
-            tried = name in widest - found
-            if name in self._found.untaken or (tried and not self._shows_baseline(widest, name)):
-                why = "a trial set it back, but the trial's record does not show the baseline's value"
-            elif name in found:
-                why = f"with it set back the runs match {self._matched(found)}"
-            elif tried and inert:
-                cleared.append(change_of(item))
-                continue
-            elif name in search.breaking:
-                why = "the script crashes here with the baseline's value"
-            elif tried:
-                why = "setting it back with the others changes the bits, but not to the baseline's"
-            elif inert and self._shows_baseline(widest, name) and not self._shows_baseline(NOTHING, name):
-                cleared.append(change_of(item))
-                continue
-            else:
-                why = self._panel.fixed.get(
-                    name, "not tried" if name in self._panel.knobs else "it follows other facts"
-                )
-            if item in self._suspects or name in found or name in search.breaking:
-                remaining.append(untested(item, why))
-        return tuple(cleared), tuple(remaining)
-
-    def _matched(self, knobs: Knobs) -> str:
-        reach = self._inquiry.search.known[knobs]
-        return f"in {_steps(reach.position[0] - 1)}" if reach.position[0] else "further into step 0"
 
     def _unexplained(self) -> Explanation:
-        inquiry, forward = self._inquiry, self._found.forward
+        findings, forward = self._findings, self._findings.forward
         assert forward
-        names = " and ".join(self._ordered(forward.knobs))
-        if self._found.untaken:
+        names = self._names(forward.knobs)
+        if findings.unshown:
             summary = f"A trial with {names} set back matched, but its record does not show that the change took."
         elif forward.complete:
             summary = f"With {names} set back the runs match, but the other direction does not give the candidate."
         elif forward.knobs:
-            step = inquiry.search.known[forward.knobs].position[0]
+            step = findings.search.reaches[forward.knobs].position.step
             summary = f"{names} explains the first divergence. Nothing that can be set here explains step {step:,}."
         else:
             summary = "The candidate repeats itself, and nothing that can be set here makes it match the baseline."
-        cleared, remaining = self._standing()
-        fix = [self._panel.knobs[name].fix for name in self._ordered(forward.knobs)]
-        fix += how_to_test(
-            inquiry.baseline, inquiry.candidate, [self._differences[name] for name in inquiry.untestable]
-        )
-        noise = self._found.noise.noise(self._panel.base) if self._found.noise else None
+        untestable = self._knob_set.untestable(self._comparison.suspects, findings.search.breaking)
+        fix = self._fixes(forward.knobs) + how_to_test(self._knob_set.baseline, self._knob_set.candidate, untestable)
+        cleared, remaining = self._attribution.standing()
         answer = self._answer("unexplained", summary)
-        return replace(answer, cleared=cleared, remaining=remaining, noise=noise, fix=tuple(fix))
+        return replace(answer, cleared=cleared, remaining=remaining, noise=self._later_noise(), fix=tuple(fix))
 
     def _not_reproduced(self) -> Explanation:
-        inquiry, reach, files = self._inquiry, self._inquiry.control_reach, self._panel.files
-        assert reach
-        error = inquiry.control.reruns[NOTHING].error
-        if reach.end == "crashed":
-            summary = f"A rerun of the candidate ends in step {reach.position[0]:,}: {error or 'it stops too soon'}"
+        findings, control = self._findings, self._findings.control
+        assert control
+        if control.crashed:
+            error = findings.reruns[NO_KNOBS].error or "it stops too soon"
+            summary = f"A rerun of the candidate ends in step {control.position.step:,}: {error}"
         else:
-            summary = f"Reruns of the candidate do not give its record from step {reach.position[0]:,} on."
-        notes = [
-            f"{item.id} was {item.baseline} for the candidate and is {item.candidate} here."
-            for item in self._found.drift
-        ]
-        notes += [f"{name} has changed since the candidate ran, and no copy is here." for name in files.lost]
-        if self._panel.base.cwd != inquiry.candidate.info.cwd:
-            notes.append(
-                f"The candidate's folder {inquiry.candidate.info.cwd} is not here; trials ran in {os.getcwd()}."
-            )
-        fix = [f"export {name}=... (a secret that records do not hold)" for name in self._panel.missing_secrets]
-        fix += pins(map(change_of, self._found.drift))
-        fix.append(f"run explain where the candidate ran ({inquiry.candidate.info.host}), or record it again here")
-        remaining = tuple(untested(item, "not tried") for item in self._suspects)
+            summary = f"Reruns of the candidate do not give its record from step {control.position.step:,} on."
+        fix = [f"export {name}=... (a secret that records do not hold)" for name in self._knob_set.missing_secrets]
+        fix += pin_commands(findings.drift)
+        fix.append(
+            f"run explain where the candidate ran ({self._knob_set.candidate.info.host}), or record it again here"
+        )
         return replace(
-            self._answer("not_reproduced", summary), remaining=remaining, notes=tuple(notes[:10]), fix=tuple(fix)
+            self._answer("not_reproduced", summary),
+            remaining=self._all_remain("not tried"),
+            notes=tuple(self._what_has_changed()[:_MOST_DRIFT_NOTES]),
+            fix=tuple(fix),
         )
 
+    def _what_has_changed(self) -> list[str]:
+        notes = [
+            f"{fact.id} was {fact.baseline} for the candidate and is {fact.candidate} here."
+            for fact in self._findings.drift
+        ]
+        notes += [
+            f"{name} has changed since the candidate ran, and no copy is here." for name in self._knob_set.files.lost
+        ]
+        recorded, used = self._knob_set.candidate.info.cwd, self._knob_set.base.cwd
+        if recorded != used:
+            notes.append(f"The candidate's folder {recorded} is not here; trials ran in {used}.")
+        return notes
+
     def _out_of_budget(self) -> Explanation:
-        inquiry, found = self._inquiry, self._inquiry.search.found
-        names = " and ".join(self._ordered(found))
-        lead = f" So far, with {names} set back the runs match {self._matched(found)}." if found else ""
-        command = f"reprotrack explain {self._folders}"
-        if self._stopped:
-            summary = f"No answer yet: {self._stopped}.{lead}"
-            trials, seconds = len(inquiry.bench.trials), sum(trial.seconds for trial in inquiry.bench.trials)
-            fix = [f"{command} --max-trials {max(40, 2 * trials)} --max-seconds {max(3600, 4 * seconds):.0f}"]
+        findings, found = self._findings, self._findings.search.found
+        command = shlex.join(
+            ["reprotrack", "explain", self._comparison.baseline.folder, self._comparison.candidate.folder]
+        )
+        if findings.cut_short:
+            summary = f"No answer yet: {findings.cut_short}."
+            trials = max(DEFAULT_BUDGET.trials, 2 * len(findings.trials))
+            seconds = max(DEFAULT_BUDGET.seconds, 4 * sum(trial.seconds for trial in findings.trials))
+            fix = [f"{command} --max-trials {trials} --max-seconds {seconds:.0f}"]
         else:
-            whole = inquiry.forward.timeline.seconds(inquiry.end)
-            summary = f"A whole rerun takes about {whole:,.0f} s, which the budget does not allow.{lead}"
+            summary = f"A whole rerun takes about {findings.whole_seconds:,.0f} s, which the budget does not allow."
             fix = [
-                *(self._panel.knobs[name].fix for name in self._ordered(found)),
-                f"to confirm it for the first steps: {command} --steps {inquiry.forward.horizon[0] + 1}",
-                f"to confirm it for all: {command} --max-seconds {3 * whole + 600:.0f}",
+                *self._fixes(found),
+                f"to confirm it for the first steps: {command} --steps {findings.horizon.step + 1}",
+                f"to confirm it for all: {command} --max-seconds {3 * findings.whole_seconds + 600:.0f}",
             ]
-        cleared, remaining = self._standing()
+        if found:
+            summary += f" So far, with {self._names(found)} set back the runs match {self._attribution.matched_text()}."
+        cleared, remaining = self._attribution.standing()
         return replace(self._answer("out_of_budget", summary), cleared=cleared, remaining=remaining, fix=tuple(fix))

@@ -1,113 +1,156 @@
-"""Turns the search's questions into trials, toward the baseline or back toward the candidate."""
+"""Turns a search's questions into trials, toward the baseline or back toward the candidate."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from reprotrack.diff.divergence import first_divergence
-from reprotrack.explainer.noise import Disagreement
-from reprotrack.explainer.search import Knobs, Position, Reach, Tier
-from reprotrack.explainer.timeline import Timeline, just_before
-from reprotrack.results.explanation import Purpose, Trial
+from reprotrack.explainer.noise import Disagreement, divergence_from
+from reprotrack.explainer.operators import Replayed
+from reprotrack.explainer.positions import Position, Reach
+from reprotrack.explainer.search import Knobs, Tier
+from reprotrack.explainer.timeline import Timeline
+from reprotrack.observed.trial.entropy import read_sightings
+from reprotrack.observed.trial.orders import FIRST_DRAW, TraceOptions
+from reprotrack.results.comparison import Side
+from reprotrack.results.trial import Purpose
+from reprotrack.schema.record import Record
 from reprotrack.trials.knob_set import KnobSet
-from reprotrack.trials.runner import Rerun, TrialRunner
-
-
-def reach_text(reach: Reach, rerun: Rerun, toward: str) -> str:
-    step = reach.position[0]
-    if reach.end == "crashed":
-        return f"ended in step {step}: {rerun.error or 'the script stopped before the recorded run did'}"
-    if reach.end == "diverged":
-        return f"differs from {toward} at step {step}"
-    return f"matches {toward} through step {step - 1}"
+from reprotrack.trials.launcher import Rerun
+from reprotrack.trials.recipe import Recipe
+from reprotrack.trials.runner import TrialRequest, TrialRunner
 
 
 class Direction:
-    """The Oracle of one search.
+    """The Oracle of one search: it runs trials, and holds them against the run that they should give.
 
-    Toward the baseline, a knob that is turned has the baseline's value. In the other direction `everything` is set
-    back to begin with, and a knob that is turned has the candidate's value again.
+    Every trial is the candidate with some facts set back to the baseline's values. What it means to turn a knob depends
+    on the direction:
+
+    - Toward the baseline, nothing is set back at first, and turning a knob sets it back.
+    - Toward the candidate, the knobs of `start` are set back at first, and turning one gives it the candidate's value
+      again. The control is this direction with an empty `start`.
+
+    Invariants:
+    - All trials of the search have the first draw, so they differ by their knobs alone. Only repeats have other draws.
+    - The horizon moves only back, to just before a repeat disagreed with its own trial. Nothing from there on can be
+      required to match. `noise` is the disagreement that moved it.
     """
 
     def __init__(
         self,
-        bench: TrialRunner,
-        panel: KnobSet,
+        runner: TrialRunner,
+        knob_set: KnobSet,
         timeline: Timeline,
         horizon: Position,
-        tiers: Callable[[Knobs], Iterable[Tier]],
-        everything: Knobs | None = None,
+        *,
+        tiers: Callable[[Knobs], Iterable[Tier]] = lambda found: (),
+        start: Knobs | None = None,
     ) -> None:
-        self._bench, self._panel, self._tiers, self._everything = bench, panel, tiers, everything
-        self.timeline, self.horizon = timeline, horizon
-        self.reruns: dict[Knobs, Rerun] = {}  # the last of each set, all with the first draw
-        self.noise: Disagreement | None = None  # the earliest seen
-        self._repeats: dict[tuple[Knobs, int], Position] = {}
+        """Without `start` it leads toward the baseline. `timeline` is that of the run that it leads to."""
+        self._runner = runner
+        self._knob_set = knob_set
+        self._tiers = tiers
+        self._start = start
+        self._toward: Side = "baseline" if start is None else "candidate"
+        self._repeated_to: dict[tuple[Knobs, int], int] = {}  # the step, by knobs and draw
+        self.timeline = timeline
+        self.horizon = horizon
+        self.noise: Disagreement | None = None
+        self.reruns: dict[Knobs, Rerun] = {}  # the last trial with each set
 
-    def tiers(self, found: Knobs) -> Iterator[Tier]:
-        yield from self._tiers(found)
-
-    def set_back(self, knobs: Knobs) -> Knobs:
-        return knobs if self._everything is None else self._everything - knobs
+    def tiers(self, found: Knobs) -> Iterable[Tier]:
+        return self._tiers(found)
 
     def trial(self, knobs: Knobs, goal: Position, purpose: Purpose | None = None) -> Reach:
-        forward = self._everything is None
-        reaches = []
-
-        def judge(rerun: Rerun) -> str:
-            reaches.append(self.timeline.reach(rerun.record, goal))
-            return reach_text(reaches[0], rerun, "the baseline" if forward else "the candidate")
-
-        entry = self.entry(purpose or ("search" if forward else "reverse"), knobs, goal)
-        recipe = self._panel.recipe(self.set_back(knobs))
-        self.reruns[knobs] = self._bench.run(recipe, entry, judge, follow=self.timeline.reference)
-        return reaches[0]
+        if purpose is None:
+            purpose = "search" if self._toward == "baseline" else "reverse"
+        rerun = self._runner.run(
+            self._recipe(knobs),
+            self._request(purpose, knobs, goal),
+            describe=lambda rerun: self._reach_text(rerun, goal),
+            follow=self.timeline.reference,
+        )
+        self.reruns[knobs] = rerun
+        return self.timeline.reach(rerun.record, goal)
 
     def doubt(self, knobs: Knobs, position: Position) -> None:
         self.repeat(knobs, position, draws=1)
 
     def repeat(self, knobs: Knobs, goal: Position, *, draws: int) -> Disagreement | None:
-        """Reruns a trial with other draws, until one disagrees with it by `goal`."""
-        first = self.reruns.get(knobs)
-        if not (first and first.record and self._covers(first, goal)):
-            entry = self.entry("control", knobs, goal)
-            first = self._bench.run(self._panel.recipe(self.set_back(knobs)), entry, lambda run: run.error or "ran")
-        for draw in range(2, 2 + draws):
-            if first.record is None or self._repeats.get((knobs, draw), (-1, 0))[0] >= goal[0]:
+        """Reruns a trial with so many other draws, until one disagrees with it. No repeat is made twice."""
+        first = self._record_reaching(knobs, goal)
+        if first is None:
+            return None
+        for draw in range(FIRST_DRAW + 1, FIRST_DRAW + 1 + draws):
+            if self._repeated_to.get((knobs, draw), -1) >= goal.step:
                 continue
-            self._repeats[knobs, draw] = goal
-            if found := self._disagreement(knobs, first, draw, goal):
-                return found
+            self._repeated_to[knobs, draw] = goal.step
+            if noise := self._disagreement(knobs, first, draw, goal):
+                position = noise.position_in(self.timeline)
+                if position <= self.horizon:
+                    self.horizon = position.just_before()
+                    self.noise = noise
+                return noise
         return None
 
-    def entry(self, purpose: Purpose, knobs: Knobs, goal: Position) -> Trial:
-        """With nothing set back, a trial is the candidate, whichever way it was arrived at."""
-        unchanged = self._everything is None or (purpose != "reverse" and not self.set_back(knobs))
-        changes = self.set_back(knobs) if unchanged else knobs
-        names = tuple(name for name in self._panel.knobs if name in changes)
-        return Trial(0, purpose, "candidate" if unchanged else "baseline", names, self.timeline.stop_after(goal), "")
+    def replay(self, knobs: Knobs, goal: Position, options: TraceOptions) -> Replayed:
+        """Runs a trial that is known to match once more, with its operators traced."""
+        parting = self.timeline.first
 
-    def _covers(self, rerun: Rerun, goal: Position) -> bool:
-        assert rerun.record
-        stopped = any(note.slug == "stopped-early" for note in rerun.record.notes)
-        return not stopped or rerun.record.steps > goal[0]
+        def matches(rerun: Rerun) -> bool:
+            return self.timeline.reach(rerun.record, parting).passes(parting)
 
-    def _disagreement(self, knobs: Knobs, first: Rerun, draw: int, goal: Position) -> Disagreement | None:
-        record, back = first.record, self.set_back(knobs)
-        assert record
+        def describe(rerun: Rerun) -> str:
+            if matches(rerun):
+                return f"matches the {self._toward} where the runs part"
+            return rerun.error or f"differs from the {self._toward} when traced"
 
-        def judge(rerun: Rerun) -> str:
-            at = rerun.record and first_divergence(record, rerun.record)
-            return f"differs from its own rerun at step {at.step}" if at else rerun.error or "matches its own rerun"
+        recipe = replace(self._recipe(knobs), trace=options)
+        rerun = self._runner.run(recipe, self._request("operator", knobs, goal), describe=describe)
+        return Replayed(self._toward, rerun.folder, changed=not rerun.error and not matches(rerun))
 
-        recipe = replace(self._panel.recipe(back), draw=draw)
-        second = self._bench.run(recipe, self.entry("control", knobs, goal), judge, follow=record)
-        at = second.record and first_divergence(record, second.record)
-        if not at:
+    def _set_back(self, knobs: Knobs) -> Knobs:
+        if self._start is None:
+            return knobs
+        return self._start - knobs
+
+    def _recipe(self, knobs: Knobs) -> Recipe:
+        return self._knob_set.recipe(self._set_back(knobs))
+
+    def _request(self, purpose: Purpose, knobs: Knobs, goal: Position) -> TrialRequest:
+        stop_after = self.timeline.stop_after(goal)
+        if purpose != "reverse" and not self._set_back(knobs):
+            return TrialRequest(purpose, "candidate", (), stop_after)  # whichever way it was arrived at
+        side: Side = "candidate" if self._toward == "baseline" else "baseline"
+        return TrialRequest(purpose, side, tuple(name for name in self._knob_set.knobs if name in knobs), stop_after)
+
+    def _reach_text(self, rerun: Rerun, goal: Position) -> str:
+        reach = self.timeline.reach(rerun.record, goal)
+        step = reach.position.step
+        if reach.end == "crashed":
+            return f"ended in step {step}: {rerun.error or 'the script stopped before the recorded run did'}"
+        if reach.end == "diverged":
+            return f"differs from the {self._toward} at step {step}"
+        return f"matches the {self._toward} through step {step - 1}"
+
+    def _record_reaching(self, knobs: Knobs, goal: Position) -> Record | None:
+        """The search's own trial with these knobs, unless it was stopped too soon."""
+        rerun = self.reruns.get(knobs)
+        if rerun and rerun.record and (not rerun.stopped_early or rerun.record.steps > goal.step):
+            return rerun.record
+        return self._runner.run(self._recipe(knobs), self._request("control", knobs, goal)).record
+
+    def _disagreement(self, knobs: Knobs, first: Record, draw: int, goal: Position) -> Disagreement | None:
+        def describe(rerun: Rerun) -> str:
+            if at := divergence_from(first, rerun.record):
+                return f"differs from its own rerun at step {at.step}"
+            return rerun.error or "matches its own rerun"
+
+        recipe = replace(self._recipe(knobs), draw=draw)
+        second = self._runner.run(recipe, self._request("control", knobs, goal), describe=describe, follow=first)
+        at = divergence_from(first, second.record)
+        if at is None or second.record is None:
             return None
-        found = Disagreement(back, "baseline" if back else "candidate", at, (1, draw), record, second)
-        position = self.timeline.locate(at, record)
-        if position <= self.horizon:
-            self.horizon, self.noise = just_before(position), found
-        return found
+        sightings = read_sightings(second.folder)
+        return Disagreement(self._set_back(knobs), at, (FIRST_DRAW, draw), first, second.record, sightings)

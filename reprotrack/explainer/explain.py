@@ -1,27 +1,28 @@
-"""Proves the cause of a divergence by rerunning the candidate."""
+"""The way in: answers at once where no trial would help, and otherwise gets consent and has the trials run."""
 
 from __future__ import annotations
 
 import os
 import shlex
-import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
 
 from reprotrack.diff.compare import compare_records
 from reprotrack.diff.divergence import first_divergence
 from reprotrack.errors import ReprotrackError
-from reprotrack.explainer.conclusion import Conclusion, change_of, untested
-from reprotrack.explainer.explainer import Explainer
+from reprotrack.explainer.attribution import change_of, untested
+from reprotrack.explainer.conclusion import Conclusion
+from reprotrack.explainer.stages import Explainer
 from reprotrack.launch.recorded_command import unobserved
 from reprotrack.results.comparison import Comparison
-from reprotrack.results.explanation import DEFAULT_BUDGET, Budget, Explanation, Proposal, Trial
+from reprotrack.results.explanation import Explanation
+from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
 from reprotrack.schema.record import Record
 from reprotrack.trials.consent import propose
 from reprotrack.trials.knob_set import KnobSet
-from reprotrack.trials.runner import OutOfBudget, TrialRunner
-from reprotrack.trials.shield.choice import remove_tree, unshielded, usable_shields
+from reprotrack.trials.launcher import TrialLauncher, patience_for
+from reprotrack.trials.runner import TrialRunner
+from reprotrack.trials.scratch import scratch_folder
+from reprotrack.trials.shield.choice import unshielded, usable_shields
 
 
 def explain_records(
@@ -44,39 +45,30 @@ def explain_records(
     if answer := _without_trials(baseline, candidate, comparison, budget):
         return answer
     environ = unobserved(os.environ if environ is None else environ)
-    scratch = Path(os.path.realpath(tempfile.mkdtemp(prefix="reprotrack-")))
-    try:
-        panel = KnobSet(baseline, candidate, (*comparison.suspects, *comparison.folded), scratch, environ)
-        shields = usable_shields(panel.base.cwd, scratch, environ)
-        if not confirm(propose(panel, environ, unshielded(shields), budget)):
+    with scratch_folder() as scratch:
+        differences = [difference.id for difference in (*comparison.suspects, *comparison.folded)]
+        knob_set = KnobSet(baseline, candidate, differences, scratch, environ)
+        shields = usable_shields(knob_set.base.cwd, scratch, environ)
+        if not confirm(propose(knob_set, environ, unshielded(shields), budget)):
             raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
-        bench = TrialRunner(scratch, (baseline.info, candidate.info), shields, budget, environ, progress)
-        inquiry = Explainer(baseline, candidate, comparison, panel, bench, budget.steps)
-        try:
-            inquiry.run(operators=operators)
-        except OutOfBudget as limit:
-            return Conclusion(inquiry, str(limit)).explanation()
-        except KeyboardInterrupt:
-            return replace(Conclusion(inquiry, "it was interrupted").explanation(), interrupted=True)
-        return Conclusion(inquiry, None).explanation()
-    finally:
-        remove_tree(scratch)
+        patience = budget.trial_seconds or patience_for(baseline.info, candidate.info)
+        runner = TrialRunner(TrialLauncher(scratch, candidate.info, shields, environ, patience), budget, progress)
+        findings = Explainer(comparison, knob_set, runner, budget.steps).run(operators=operators)
+        return Conclusion(findings, comparison, knob_set).explanation()
 
 
 def _without_trials(baseline: Record, candidate: Record, comparison: Comparison, budget: Budget) -> Explanation | None:
     names = baseline.info.name, candidate.info.name
-    first = first_divergence(baseline, candidate)
     if comparison.verdict == "identical":
-        cleared = tuple(map(change_of, comparison.folded))
-        return Explanation(
-            "identical", "Every digest is equal, so there is nothing to explain.", *names, cleared=cleared
-        )
-    if comparison.resume and not comparison.first_divergence:  # `first` sets steps of different numbers side by side
+        summary = "Every digest is equal, so there is nothing to explain."
+        return Explanation("identical", summary, *names, cleared=tuple(map(change_of, comparison.folded)))
+    if comparison.resume and not comparison.first_divergence:
         summary = (
             f"The candidate restarted from a checkpoint, and there is no divergence to explain: {comparison.reason}."
         )
         folders = shlex.join((str(baseline.folder), str(candidate.folder)))
         return Explanation("unexplained", summary, *names, fix=(f"reprotrack compare {folders} --resumed",))
+    first = first_divergence(baseline, candidate)  # unlike the comparison, trials count a restart's steps from 0
     if first is None:
         summary = f"There is no divergence to explain, yet the runs are not identical: {comparison.reason}."
         return Explanation("unexplained", summary, *names, fix=("record both runs to their end, at one level",))

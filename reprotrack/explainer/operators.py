@@ -1,115 +1,169 @@
-"""Replays the first divergent step on both sides with every ATen call digested, and reads the two logs."""
+"""Names the first operator call that tells two runs apart, from replays with every ATen call digested.
+
+The baseline's side is replayed first, and keeps its outputs. The candidate's side is given that log as its peer, and
+measures the first call that had equal inputs there and another output. Where the first replay had no room for that
+output, a third one takes the second as its peer.
+"""
 
 from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
 
-from reprotrack.observed.trial.tracer import LOG, MOST_CALLS
-from reprotrack.results.comparison import Divergence
-from reprotrack.results.explanation import Operator, OperatorSide, Side
+import msgspec
 
-Row = dict[str, Any]
-Kind = Literal["output", "random", "operator", "input"]
-# Runs one side with the tracer. Returns the folder of its log, and whether it gave the digests that it gives untraced.
-Replay = Callable[[Side, dict[str, Any]], tuple[Path, bool]]
+from reprotrack.observed.origins import shown_path
+from reprotrack.observed.trial.operator_log import LOG_FILE, MOST_CALLS, LoggedCall, Mismatch, OperatorLog
+from reprotrack.observed.trial.orders import TraceOptions
+from reprotrack.results.comparison import Divergence, Side
+from reprotrack.results.explanation import Operator, OperatorKind, OperatorSide
 
 _SHOWN_INPUTS = 6
+
+
+@dataclass(frozen=True)
+class Replayed:
+    side: Side
+    folder: Path  # holds its log, unless it failed
+    changed: bool = False  # it ran, and gave other digests than it does untraced
 
 
 @dataclass(frozen=True)
 class Traced:
     operator: Operator | None
     notes: tuple[str, ...] = ()
-    faithful: bool = True
+    changed_sides: frozenset[Side] = frozenset()
+
+
+Replay = Callable[[Side, TraceOptions], Replayed]
 
 
 def find_operator(at: Divergence, replay: Replay, cwd: str, *, may_start_early: bool) -> Traced:
-    """Takes two replays, or three where the first could not keep every output."""
+    """`may_start_early` allows tracing before the recording starts, where weights and data are made."""
     early = may_start_early and at.step == 0 and at.phase in ("init", "input", "watch")
-    options = {"step": at.step, "trace": at.trace, "early": early}
-    first, first_faithful = replay("baseline", {**options, "peer": None})
-    if not (first / LOG).exists():
-        return Traced(None, ("No operator is named: the step could not be traced.",))
-    second, second_faithful = replay("candidate", {**options, "peer": str(first)})
-    if not (second / LOG).exists():
-        return Traced(None, ("No operator is named: the step could not be traced.",))
-    baseline, candidate = _read(first), _read(second)
-    mismatch = candidate["mismatch"]
-    if mismatch and not mismatch["peer_kept"]:
-        third, _ = replay("baseline", {**options, "peer": str(second)})
-        again = _read(third)["mismatch"] if (third / LOG).exists() else None
-        if again and again["peer_call"] == mismatch["call"]:
-            mismatch = {**mismatch, "size": again.get("size"), "errors": again.get("errors", [])[::-1]}
+    replays: list[Replayed] = []
 
-    faithful = first_faithful and second_faithful
-    notes = [] if faithful else ["Tracing changed the digests, so the operator is that of the traced runs."]
-    operator = _judge(at, baseline["calls"], candidate["calls"], mismatch, cwd)
-    if operator is None and len(candidate["calls"]) >= MOST_CALLS:
-        notes = [f"No operator is named: the first {MOST_CALLS:,} calls of the step agree, and no more are traced."]
-    elif operator is None and faithful:
-        notes = ["No operator is named: the difference was there before torch computed anything from it."]
-    elif operator is None:
-        notes = ["No operator is named: tracing changed the digests, and the traced runs agree."]
-    return Traced(operator, tuple(notes), faithful)
+    def log_of(side: Side) -> OperatorLog | None:
+        peer = str(replays[-1].folder) if replays else None
+        replays.append(replay(side, TraceOptions(at.step, at.trace, early, peer)))
+        return _read_log(replays[-1].folder)
+
+    def changed_sides() -> frozenset[Side]:
+        return frozenset(replayed.side for replayed in replays if replayed.changed)
+
+    baseline = log_of("baseline")
+    candidate = log_of("candidate") if baseline else None
+    if baseline is None or candidate is None:
+        return Traced(None, ("No operator is named: the step could not be traced.",), changed_sides())
+    changed = bool(changed_sides())
+    mismatch = candidate.mismatch
+    if mismatch and mismatch.awaits_peer:
+        mismatch = _measured_by(log_of("baseline"), mismatch)
+    operator = _first_operator(at, baseline.calls, candidate.calls, mismatch, cwd)
+    return Traced(operator, _notes(operator, candidate, changed=changed), changed_sides())
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / LOG).read_text(encoding="utf-8"))
-
-
-def _judge(
-    at: Divergence, baseline: list[Row], candidate: list[Row], mismatch: Row | None, cwd: str
-) -> Operator | None:
-    theirs, ours = _origin(baseline, candidate, at.baseline_digest), _origin(candidate, baseline, at.candidate_digest)
-    if mismatch and (ours is None or mismatch["call"] <= ours["number"]):
-        theirs, ours = baseline[mismatch["peer_call"]], candidate[mismatch["call"]]
-        found = _operator(at, "random" if ours["random"] else "output", theirs, ours, cwd)
-        return _with_errors(replace(found, **(mismatch.get("size") or {})), mismatch.get("errors"))
-    if not (ours and theirs):
+def _read_log(folder: Path) -> OperatorLog | None:
+    path = folder / LOG_FILE
+    if not path.exists():
         return None
-    return _operator(at, "input" if ours["name"] == theirs["name"] else "operator", theirs, ours, cwd)
+    return msgspec.convert(json.loads(path.read_bytes()), OperatorLog)  # msgspec's own parser refuses NaN
 
 
-def _origin(calls: list[Row], other: list[Row], digest: int) -> Row | None:
+def _measured_by(third: OperatorLog | None, mismatch: Mismatch) -> Mismatch:
+    """The third replay saw the same call from the other side."""
+    seen = third.mismatch if third else None
+    if seen is None or seen.peer_call != mismatch.call:
+        return mismatch
+    return replace(mismatch, gap=seen.gap, error=seen.peer_error, peer_error=seen.error)
+
+
+def _notes(operator: Operator | None, log: OperatorLog, *, changed: bool) -> tuple[str, ...]:
+    if operator and changed:
+        return ("Tracing changed the digests, so the operator is that of the traced runs.",)
+    if operator:
+        return ()
+    if len(log.calls) >= MOST_CALLS:
+        return (f"No operator is named: the first {MOST_CALLS:,} calls of the step agree, and no more are traced.",)
+    if changed:
+        return ("No operator is named: tracing changed the digests, and the traced runs agree.",)
+    return ("No operator is named: the difference was there before torch computed anything from it.",)
+
+
+def _first_operator(
+    at: Divergence, baseline: list[LoggedCall], candidate: list[LoggedCall], mismatch: Mismatch | None, cwd: str
+) -> Operator | None:
+    """The call with equal inputs and another output, unless the divergent tensor stems from an earlier difference."""
+    old = _origin(at.baseline_digest, baseline, candidate)
+    new = _origin(at.candidate_digest, candidate, baseline)
+    if mismatch and (new is None or mismatch.call <= new.number):
+        old, new = baseline[mismatch.peer_call], candidate[mismatch.call]
+        kind: OperatorKind = "random" if new.random else "output"
+        return _with_sizes(_operator(at.step, kind, old, new, cwd), mismatch)
+    if old is None or new is None:
+        return None
+    kind = "input" if old.name == new.name else "operator"
+    return _operator(at.step, kind, old, new, cwd)
+
+
+def _origin(digest: int, calls: list[LoggedCall], other_calls: list[LoggedCall]) -> LoggedCall | None:
     """The first call, among those that the tensor `digest` came from, whose result the other run never had."""
-    shared = {seen for call in other for seen in (*call["inputs"], *call["outputs"])}
-    wanted, origin = {digest}, None
+    in_other_run = {seen for call in other_calls for seen in (*call.inputs, *call.outputs)}
+    wanted = {digest}
+    origin = None
     for call in reversed(calls):
-        if wanted.intersection(call["outputs"]).difference(call["inputs"]):
-            wanted.update(set(call["inputs"]) - shared)
-            origin = origin if call["view"] else call
+        made = set(call.outputs) - set(call.inputs)
+        if made & wanted:
+            wanted |= set(call.inputs) - in_other_run
+            if not call.view:
+                origin = call
     return origin
 
 
-def _operator(at: Divergence, kind: Kind, a: Row, b: Row, cwd: str) -> Operator:
-    forms = b["forms"]
-    if kind == "input" and len(a["forms"]) == len(forms):
-        forms = [y if x == y else f"{x} → {y}" for x, y in zip(a["forms"], forms, strict=True)]
-    inputs = forms[:_SHOWN_INPUTS] + ["…"] * (len(forms) > _SHOWN_INPUTS)
-    if kind == "input":
-        scalars = [f"{x} → {y}" for x, y in zip(a["scalars"], b["scalars"], strict=False) if x != y]
-        inputs += list(dict.fromkeys(scalars))[:_SHOWN_INPUTS]
-    source = code = None
-    if b["line"]:
-        path, number, code = b["line"]
-        source = f"{os.path.relpath(path, cwd) if Path(path).is_relative_to(cwd) else path}:{number}"
-    baseline, candidate = (OperatorSide(row["name"], tuple(row.get("kernels", ()))) for row in (a, b))
-    return Operator(at.step, kind, baseline, candidate, source, code or None, b["backward"], tuple(inputs))
-
-
-def _with_errors(operator: Operator, errors: list[float] | None) -> Operator:
-    if not errors or not all(map(math.isfinite, errors)):
-        return operator
-    a, b = errors
-    return replace(
-        operator,
-        baseline=replace(operator.baseline, error=a),
-        candidate=replace(operator.candidate, error=b),
-        nearer="neither" if a == b else "baseline" if a < b else "candidate",
+def _operator(step: int, kind: OperatorKind, old: LoggedCall, new: LoggedCall, cwd: str) -> Operator:
+    inputs = _changed_inputs(old, new) if kind == "input" else _shortened(new.forms)
+    return Operator(
+        step=step,
+        kind=kind,
+        baseline=OperatorSide(old.name, old.kernels),
+        candidate=OperatorSide(new.name, new.kernels),
+        source=f"{shown_path(new.line.path, cwd)}:{new.line.number}" if new.line else None,
+        code=new.code or None,
+        backward=new.backward,
+        inputs=tuple(inputs),
     )
+
+
+def _changed_inputs(old: LoggedCall, new: LoggedCall) -> list[str]:
+    """Every tensor's form, and those other arguments that differ."""
+    forms = list(new.forms)
+    if len(old.forms) == len(new.forms):
+        for index, before in enumerate(old.forms):
+            if before != forms[index]:
+                forms[index] = f"{before} → {forms[index]}"
+    pairs = dict.fromkeys(zip(old.scalars, new.scalars, strict=False))
+    scalars = [f"{before} → {after}" for before, after in pairs if before != after]
+    return _shortened(forms) + scalars[:_SHOWN_INPUTS]
+
+
+def _shortened(forms: list[str]) -> list[str]:
+    if len(forms) > _SHOWN_INPUTS:
+        return [*forms[:_SHOWN_INPUTS], "…"]
+    return forms
+
+
+def _with_sizes(operator: Operator, mismatch: Mismatch) -> Operator:
+    if mismatch.gap:
+        operator = replace(operator, **mismatch.gap._asdict())
+    old, new = mismatch.peer_error, mismatch.error
+    if old is None or new is None or not (math.isfinite(old) and math.isfinite(new)):
+        return operator
+    operator = replace(
+        operator, baseline=replace(operator.baseline, error=old), candidate=replace(operator.candidate, error=new)
+    )
+    if old == new:
+        return replace(operator, nearer="neither")
+    return replace(operator, nearer="baseline" if old < new else "candidate")

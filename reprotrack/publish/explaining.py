@@ -8,7 +8,8 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.explainer.explain import explain_records
 from reprotrack.publish.results import log_explanation
 from reprotrack.results.comparison import Comparison
-from reprotrack.results.explanation import DEFAULT_BUDGET, Budget, Explanation, Proposal, Trial
+from reprotrack.results.explanation import Explanation
+from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
 from reprotrack.schema.record import Record
 
 

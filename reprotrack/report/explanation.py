@@ -3,40 +3,64 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from reprotrack.report.comparison import change_text, count, labelled, one_line, verdict_text
-from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, Proposal, Trial, Untested
+from reprotrack.report.wording import count, fact_text, labelled, one_line, verdict_text
+from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, Untested
+from reprotrack.results.trial import Proposal, Trial
 
-_NAMES, _REMAINING, _KERNELS, _KERNEL_WIDTH = 6, 8, 3, 110
+_MOST_NAMES = 6
+_MOST_EFFECTS = 3
+_MOST_REMAINING = 8
+_MOST_KERNELS = 3
+_KERNEL_WIDTH = 110
+
+_PURPOSES = {
+    "control": "repeat",
+    "search": "set back",
+    "reverse": "other direction, with only",
+    "remedy": "try",
+    "operator": "trace operators",
+}
+_OPERATOR_KINDS = {
+    "output": "equal inputs, another output",
+    "random": "it drew other random numbers",
+    "operator": "another operator ran",
+    "input": "it was given other values",
+}
 
 
 def explanation_text(explanation: Explanation) -> str:
-    e = explanation
-    cleared = [f"{count(len(e.cleared), 'difference')}: {_names(item.id for item in e.cleared)}"]
-    seconds = sum(trial.seconds for trial in e.trial_log)
     lines = [
-        one_line(f"{verdict_text(e.outcome)}  {e.baseline} → {e.candidate}"),
-        one_line(e.summary),
-        *labelled("Causes" if len(e.causes) > 1 else "Cause", _cause_lines(e.causes)),
-        *labelled("Noise", _noise_lines(e.noise) if e.noise else ()),
-        *labelled("Operator", _operator_lines(e.operator) if e.operator else ()),
-        *labelled("Cleared", cleared if e.cleared else ()),
-        *labelled("Remaining", _remaining_lines(e.remaining)),
-        *labelled("Trials", [f"{e.trials} in {seconds:,.0f} s"] if e.trials else ()),
-        *labelled("Note", e.notes),
-        *labelled("Fix" if e.outcome in ("confirmed", "nondeterministic") else "Next", e.fix),
+        one_line(f"{verdict_text(explanation.outcome)}  {explanation.baseline} → {explanation.candidate}"),
+        one_line(explanation.summary),
     ]
+    causes, cleared = explanation.causes, explanation.cleared
+    lines += labelled("Causes" if len(causes) > 1 else "Cause", _cause_lines(causes))
+    if explanation.noise:
+        lines += labelled("Noise", _noise_lines(explanation.noise))
+    if explanation.operator:
+        lines += labelled("Operator", _operator_lines(explanation.operator))
+    if cleared:
+        lines += labelled("Cleared", [f"{count(len(cleared), 'difference')}: {_ids(cleared)}"])
+    lines += labelled("Remaining", _remaining_lines(explanation.remaining))
+    if explanation.trials:
+        seconds = sum(trial.seconds for trial in explanation.trial_log)
+        lines += labelled("Trials", [f"{explanation.trials} in {seconds:,.0f} s"])
+    lines += labelled("Note", explanation.notes)
+    lines += labelled("Fix" if explanation.answered else "Next", explanation.fix)
     return "\n".join(lines)
 
 
 def proposal_text(proposal: Proposal) -> str:
     """Nothing is shortened or left out: the user agrees to what this shows."""
     budget = proposal.budget
+    commands = [shlex.join(command) for command in proposal.commands]
+    if len(commands) > 1:
+        commands.append("and mixtures of their arguments")
     lines = [
         f"explain runs the recorded command as you, at most {count(budget.trials, 'time')} in {budget.seconds:,.0f} s.",
-        *labelled("Command", map(shlex.join, proposal.commands)),
-        *labelled("", ["and mixtures of their arguments"] * (len(proposal.commands) > 1)),
+        *labelled("Command", commands),
         *labelled("In", [proposal.cwd]),
         *labelled("Variables", (f"{name}={shlex.quote(value)}" for name, value in proposal.variables)),
         *labelled("Files", (f"{path} ← {source}" for path, source in proposal.files)),
@@ -47,38 +71,37 @@ def proposal_text(proposal: Proposal) -> str:
 
 
 def trial_text(trial: Trial) -> str:
-    number, purpose, changes, stop_after = trial.number, trial.purpose, trial.changes, trial.stop_after
-    what = {
-        "control": "repeat",
-        "search": "set back",
-        "reverse": "other direction, with only",
-        "remedy": "try",
-        "operator": "trace operators",
-    }[purpose]
-    names = f" with {_names(changes)} set back" if purpose in ("control", "operator") else f" {_names(changes)}"
-    length = "to the end" if stop_after is None else f"to step {stop_after}"
-    return one_line(f"trial {number}: {what}{names if changes else ''}, {length}")
+    """What a trial is about to do."""
+    action = _PURPOSES[trial.purpose]
+    if trial.changes and trial.purpose in ("control", "operator"):
+        action += f" with {_names(trial.changes)} set back"
+    elif trial.changes:
+        action += f" {_names(trial.changes)}"
+    length = "to the end" if trial.stop_after is None else f"to step {trial.stop_after}"
+    return one_line(f"trial {trial.number}: {action}, {length}")
 
 
-def _names(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:_NAMES]) + (f" and {len(listed) - _NAMES:,} more" if len(listed) > _NAMES else "")
+def _names(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES:,} more"
+    return text
 
 
-def _change(fact: Change) -> str:
-    if fact.id.startswith(("file.", "code.")):
-        sides = [side for side in ("baseline", "candidate") if getattr(fact, side) is not None]
-        return f"{fact.id}  {'changed' if len(sides) != 1 else f'only in the {sides[0]}'}"
-    return f"{fact.id}  {change_text(fact.baseline, fact.candidate)}"
+def _ids(changes: Sequence[Change]) -> str:
+    return _names([change.id for change in changes])
 
 
 def _cause_lines(causes: Sequence[Cause]) -> Iterator[str]:
     for cause in causes:
-        yield _change(cause) + ("" if cause.step is None else f"   (from step {cause.step})")
-        effects = cause.effects
-        yield from (f"  its effect: {_change(effect)}" for effect in effects[:3])
-        if effects[3:]:
-            yield f"  and {_names(effect.id for effect in effects[3:])}"
+        if cause.step is None:
+            yield fact_text(cause)
+        else:
+            yield f"{fact_text(cause)}   (from step {cause.step})"
+        for effect in cause.effects[:_MOST_EFFECTS]:
+            yield f"  its effect: {fact_text(effect)}"
+        if others := cause.effects[_MOST_EFFECTS:]:
+            yield f"  and {_ids(others)}"
 
 
 def _noise_lines(noise: Noise) -> Iterator[str]:
@@ -87,31 +110,34 @@ def _noise_lines(noise: Noise) -> Iterator[str]:
         yield f"reruns agree with: {', '.join(noise.remedies)}"
 
 
-def _operator_lines(op: Operator) -> Iterator[str]:
-    a, b = op.baseline, op.candidate
-    name = a.name if a.name == b.name else f"{a.name} → {b.name}"
-    what = {
-        "output": "equal inputs, another output",
-        "random": "it drew other random numbers",
-        "operator": "another operator ran",
-        "input": "it was given other values",
-    }
-    yield f"{name}({', '.join(op.inputs)}) in step {op.step}: {what[op.kind]}"
-    if op.source:
-        yield f"{'backward of' if op.backward else 'at'} {op.source}   {op.code or ''}"
-    if op.differing is not None:
-        ulp = "" if op.max_ulp is None else f", max {op.max_ulp:,} ULP"
-        errors = f"(absolute {op.max_abs:.2g}, relative {op.max_rel:.2g})"
-        yield f"{op.differing:,} of {op.total:,} values{ulp} {errors}"
-    if op.nearer:
-        nearer = "neither side" if op.nearer == "neither" else f"the {op.nearer}"
-        yield f"{nearer} is nearer to float64 (error {a.error:.3g} → {b.error:.3g})"
-    kernels = {"both": a} if a.kernels == b.kernels else {"baseline": a, "candidate": b}
-    for side, found in kernels.items():
-        yield from (f"kernel, {side}: {kernel[:_KERNEL_WIDTH]}" for kernel in found.kernels[:_KERNELS])
+def _operator_lines(operator: Operator) -> Iterator[str]:
+    old, new = operator.baseline, operator.candidate
+    name = old.name if old.name == new.name else f"{old.name} → {new.name}"
+    yield f"{name}({', '.join(operator.inputs)}) in step {operator.step}: {_OPERATOR_KINDS[operator.kind]}"
+    if operator.source:
+        relation = "backward of" if operator.backward else "at"
+        yield f"{relation} {operator.source}   {operator.code or ''}"
+    if operator.differing is not None:
+        size = f"{operator.differing:,} of {operator.total:,} values"
+        if operator.max_ulp is not None:
+            size += f", max {operator.max_ulp:,} ULP"
+        yield f"{size} (absolute {operator.max_abs:.2g}, relative {operator.max_rel:.2g})"
+    if operator.nearer:
+        nearer = "neither side" if operator.nearer == "neither" else f"the {operator.nearer}"
+        yield f"{nearer} is nearer to float64 (error {old.error:.3g} → {new.error:.3g})"
+    if old.kernels == new.kernels:
+        yield from _kernel_lines("both", old.kernels)
+    else:
+        yield from _kernel_lines("baseline", old.kernels)
+        yield from _kernel_lines("candidate", new.kernels)
+
+
+def _kernel_lines(side: str, kernels: Sequence[str]) -> list[str]:
+    return [f"kernel, {side}: {kernel[:_KERNEL_WIDTH]}" for kernel in kernels[:_MOST_KERNELS]]
 
 
 def _remaining_lines(remaining: Sequence[Untested]) -> Iterator[str]:
-    yield from (f"{_change(item)}   {item.reason}" for item in remaining[:_REMAINING])
-    if remaining[_REMAINING:]:
-        yield f"and {_names(item.id for item in remaining[_REMAINING:])}"
+    for fact in remaining[:_MOST_REMAINING]:
+        yield f"{fact_text(fact)}   {fact.reason}"
+    if others := remaining[_MOST_REMAINING:]:
+        yield f"and {_ids(others)}"

@@ -1,42 +1,22 @@
-"""What `explain` asks, reports while it works, and answers.
-
-An Explanation is public as JSON, field for field. docs/explain.md describes it.
-"""
+"""What `explain` answers. An Explanation is public as JSON, field for field; docs/explain.md describes it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
+from reprotrack.results.comparison import Side
+from reprotrack.results.trial import Budget as Budget
+from reprotrack.results.trial import Proposal as Proposal
+from reprotrack.results.trial import Trial
+
 Outcome = Literal["identical", "confirmed", "nondeterministic", "unexplained", "not_reproduced", "out_of_budget"]
-Side = Literal["baseline", "candidate"]
-Purpose = Literal["control", "search", "reverse", "remedy", "operator"]
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Every rerun counts, those for the operator included."""
-
-    trials: int = 40
-    seconds: float = 3600.0
-    trial_seconds: float | None = None  # by default ten times what the recorded runs took, and at least five minutes
-    steps: int | None = None  # only this many steps have to match; by default all that both runs have
-
-
-DEFAULT_BUDGET = Budget()
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """All that any trial may run or set, for the user to accept. Secrets appear as the record spells them."""
-
-    cwd: str
-    commands: tuple[tuple[str, ...], ...]  # the candidate's, then the baseline's if it is another
-    variables: tuple[tuple[str, str], ...]  # name and value, where this shell does not already have that value
-    files: tuple[tuple[str, str], ...]  # the path that a trial sees, and the copy that it reads in its place
-    settings: tuple[str, ...]  # what is set or imported inside the process
-    unshielded: str  # what trials can still change
-    budget: Budget
+OperatorKind = Literal[
+    "output",  # equal inputs gave another output
+    "random",  # the same, from an operator that draws
+    "operator",  # another operator ran
+    "input",  # the same operator was given other values
+]
 
 
 @dataclass(frozen=True)
@@ -58,17 +38,6 @@ class Cause(Change):
 @dataclass(frozen=True)
 class Untested(Change):
     reason: str = ""
-
-
-@dataclass(frozen=True)
-class Trial:
-    number: int
-    purpose: Purpose
-    side: Side  # the run that was rebuilt
-    changes: tuple[str, ...]  # the facts set to the other side's values, or the remedies applied
-    stop_after: int | None  # None for a whole run
-    result: str  # in words; empty while it runs
-    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -98,20 +67,20 @@ class Operator:
     """The first operator call that tells the runs apart."""
 
     step: int
-    # Equal inputs and another output; the same, from an operator that draws; another operator; other inputs.
-    kind: Literal["output", "random", "operator", "input"]
+    kind: OperatorKind
     baseline: OperatorSide
     candidate: OperatorSide
     source: str | None  # "file:line" in the user's code
     code: str | None  # that line
     backward: bool
     inputs: tuple[str, ...]  # such as "float32[8, 16]"
+    # How far apart the outputs are, where the inputs were equal and both outputs were kept.
     total: int | None = None
     differing: int | None = None
     max_ulp: int | None = None
     max_abs: float | None = None
     max_rel: float | None = None
-    nearer: Side | Literal["neither"] | None = None
+    nearer: Side | Literal["neither"] | None = None  # to the same call in float64
 
 
 @dataclass(frozen=True)

@@ -6,37 +6,58 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from reprotrack.facts.redact import restore_text
-from reprotrack.results.explanation import Budget, Proposal
-from reprotrack.trials.knob import Depth
+from reprotrack.observed.trial.orders import first_value
+from reprotrack.results.trial import Budget, Proposal
 from reprotrack.trials.knob_set import KnobSet
+from reprotrack.trials.knobs import Depth
+from reprotrack.trials.recipe import HIDDEN, Recipe
 
 _T = TypeVar("_T")
 
 
-def propose(panel: KnobSet, environ: Mapping[str, str], unshielded: str, budget: Budget) -> Proposal:
+def propose(knob_set: KnobSet, environ: Mapping[str, str], unshielded: str, budget: Budget) -> Proposal:
     """Every trial's recipe is a mixture of the candidate's and of those with one knob turned."""
-    roots = [name for name, knob in panel.knobs.items() if knob.depth == Depth.ROOT]
-    recipes = [panel.recipe(()), *(panel.recipe([name]) for name in panel.knobs)]
-    commands = _unique(recipe.command for recipe in (recipes[0], panel.recipe(roots), panel.recipe(panel.knobs)))
-    words = {word for command in commands for word in command}
-    commands += _unique(recipe.command for recipe in recipes if not words.issuperset(recipe.command))
-    pairs = _unique(pair for recipe in recipes for pair in recipe.variables.items() if _differs(*pair, environ))
-    hidden = _unique(path for recipe in recipes for path, source in recipe.files.items() if source.path is None)
+    recipes = [knob_set.base, *(knob_set.recipe([name]) for name in knob_set.knobs)]
+    assignments = _unique(pair for recipe in recipes for pair in recipe.variables.items())
+    changed = [(name, value) for name, value in assignments if _differs(name, value, environ)]
 
-    settings = [f"import {', '.join(names)}" for names in _unique(r.imports for r in recipes if r.imports)]
-    settings += _unique(f"{name} = {table[0][1]}" for recipe in recipes for name, table in recipe.settings.items())
-    if unset := [name for name, value in pairs if value is None]:
-        settings.append(f"unset {' '.join(sorted(unset))}")
-    if hidden:
-        settings.append(f"files that trials do not see: {len(hidden):,}, such as {hidden[0]}")
-    if missing := panel.missing_secrets:
-        settings.append(f"secrets left as placeholders; export to supply them: {' '.join(missing)}")
-    variables = tuple((name, value) for name, value in pairs if value is not None)
-    return Proposal(panel.base.cwd, commands, variables, tuple(panel.files.shown), tuple(settings), unshielded, budget)
+    inside = _set_inside(recipes)
+    if unset := sorted(name for name, value in changed if value is None):
+        inside.append(f"unset {' '.join(unset)}")
+    if hidden := _unique(path for recipe in recipes for path in recipe.files if recipe.files[path] == HIDDEN):
+        inside.append(f"files that trials do not see: {len(hidden):,}, such as {hidden[0]}")
+    if missing := knob_set.missing_secrets:
+        inside.append(f"secrets left as placeholders; export to supply them: {' '.join(missing)}")
+    return Proposal(
+        cwd=knob_set.base.cwd,
+        commands=_commands(knob_set, recipes),
+        variables=tuple((name, value) for name, value in changed if value is not None),
+        files=_unique(knob_set.files.swaps),
+        settings=tuple(inside),
+        unshielded=unshielded,
+        budget=budget,
+    )
+
+
+def _commands(knob_set: KnobSet, recipes: list[Recipe]) -> tuple[tuple[str, ...], ...]:
+    """The two ends of the search, and any command between them that has a word of its own."""
+    ends = [knob_set.base, knob_set.recipe(knob_set.at_depth(Depth.ROOT)), knob_set.recipe(knob_set.knobs)]
+    words = {word for recipe in ends for word in recipe.command}
+    others = [recipe for recipe in recipes if not words.issuperset(recipe.command)]
+    return _unique(recipe.command for recipe in ends + others)
+
+
+def _set_inside(recipes: list[Recipe]) -> list[str]:
+    lines = [f"import {', '.join(recipe.imports)}" for recipe in recipes if recipe.imports]
+    for recipe in recipes:
+        lines += [f"{name} = {first_value(timetable)}" for name, timetable in recipe.settings.items()]
+    return list(_unique(lines))
 
 
 def _differs(name: str, value: str | None, environ: Mapping[str, str]) -> bool:
-    return environ.get(name) != (value and restore_text(value, environ))
+    if value is None:
+        return name in environ
+    return environ.get(name) != restore_text(value, environ)
 
 
 def _unique(items: Iterable[_T]) -> tuple[_T, ...]:

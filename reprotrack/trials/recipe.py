@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from reprotrack.observed.trial.orders import FIRST_DRAW, Timetable, TraceOptions
 
 
-class Source(NamedTuple):
+class Substitute(NamedTuple):
     """What a trial finds at a path, in place of what is there now."""
 
-    path: str | None  # None: nothing
+    source: str | None
     link: bool = False  # too large to copy
+
+
+HIDDEN = Substitute(None)
 
 
 @dataclass(frozen=True)
@@ -20,11 +26,22 @@ class Recipe:
     command: tuple[str, ...]
     cwd: str
     variables: dict[str, str | None] = field(default_factory=dict)  # None unsets
-    files: dict[str, Source] = field(default_factory=dict)  # by absolute path
-    settings: dict[str, tuple[tuple[int, str], ...]] = field(default_factory=dict)  # fact id: (from step, value)...
-    imports: tuple[str, ...] = ()  # loaded in this order before the script
-    listings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # folder: the order of its entries
-    draw: int = 1  # seeds whatever the script leaves to chance; see inside/entropy.py
+    files: dict[str, Substitute] = field(default_factory=dict)  # by absolute path
+    # The rest is carried out inside the process; see Orders.
+    settings: dict[str, Timetable] = field(default_factory=dict)
+    imports: tuple[str, ...] = ()
+    listings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    draw: int = FIRST_DRAW
     remedies: tuple[str, ...] = ()
-    random_hash: bool = False  # neither run set PYTHONHASHSEED, so the draw does, unseen by the script
-    trace: dict[str, Any] | None = None  # the arguments of the operator tracer
+    trace: TraceOptions | None = None
+
+    @property
+    def random_hash(self) -> bool:
+        """Whether Python would pick its hash seed by chance. In a trial, the draw picks it."""
+        return self.variables.get("PYTHONHASHSEED") in (None, "", "random")
+
+    def with_variables(self, variables: Mapping[str, str | None]) -> Recipe:
+        return replace(self, variables={**self.variables, **variables})
+
+    def with_settings(self, settings: Mapping[str, Timetable]) -> Recipe:
+        return replace(self, settings={**self.settings, **settings})

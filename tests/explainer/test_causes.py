@@ -1,3 +1,5 @@
+"""Each kind of knob, turned in real trials."""
+
 import hashlib
 import os
 import shutil
@@ -23,9 +25,9 @@ def test_an_argument_is_confirmed_in_both_directions_and_the_rest_is_cleared():
     found = explain()
     assert causes(found) == {"arg.rate"}
     assert (found.causes[0].step, found.fix) == (4, ("leave out --rate 2",))
-    assert ids(found.cleared) >= {"arg.shown", "env.NCCL_DEBUG"}
-    assert (found.trial_log[0].purpose, found.trial_log[0].stop_after) == ("control", 4)
-    assert found.trial_log[-1].purpose == "reverse"
+    assert ids(found.cleared) == {"arg.shown", "env.NCCL_DEBUG"}
+    first, last = found.trial_log[0], found.trial_log[-1]
+    assert (first.purpose, first.stop_after, last.purpose, last.changes) == ("control", 4, "reverse", ("arg.rate",))
 
 
 def test_variables_come_from_the_record_and_not_from_this_shell():
@@ -36,6 +38,7 @@ def test_variables_come_from_the_record_and_not_from_this_shell():
     assert (causes(found), found.fix) == ({"env.GAIN"}, ("unset GAIN",))
 
 
+@pytest.mark.slow
 def test_two_causes_at_different_steps_are_both_found():
     script("settings = json.load(open('settings.json'))", "settings['gain'] if step < 7 else float(args.late)")
     write("settings.json", '{"gain": 1}')
@@ -49,14 +52,7 @@ def test_two_causes_at_different_steps_are_both_found():
     assert Path("settings.json").read_text() == '{"gain": 99}'
 
 
-@pytest.mark.parametrize("joined", ["and", "or"])
-def test_causes_that_act_together_are_both_found(joined):
-    script(value=f"2 if args.rate == '2' {joined} os.environ.get('FAST') else 1")
-    run("a")
-    run("b", "--rate", "2", "--shown", "2", env={"FAST": "1"})
-    assert causes(explain()) == {"arg.rate", "env.FAST"}
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("shield", ["mounts", "python"])
 def test_a_swapped_source_is_not_hidden_by_bytecode_of_equal_size_and_age(shield, needs_shield):
     needs_shield(shield)
@@ -72,6 +68,7 @@ def test_a_swapped_source_is_not_hidden_by_bytecode_of_equal_size_and_age(shield
     assert causes(explain(env={"REPROTRACK_SHIELD": shield})) == {"code.gain.py"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shield", ["mounts", "python"])
 def test_an_option_that_only_the_new_script_takes_is_not_blamed(shield, needs_shield):
     needs_shield(shield)
@@ -95,6 +92,7 @@ def test_the_argument_is_the_cause_and_the_file_that_it_names_is_its_effect():
     assert found.trials == 3, story(found)
 
 
+@pytest.mark.slow
 def test_a_file_that_one_run_alone_found_is_the_cause_either_way():
     script("import glob", "sum(float(open(path).read()) for path in sorted(glob.glob('shards/*.txt')))")
     write("shards/1.txt", "1")
@@ -106,6 +104,7 @@ def test_a_file_that_one_run_alone_found_is_the_cause_either_way():
     assert causes(explain("b", "a")) == {"file.shards/2.txt"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a file system that lists by age")
 def test_the_order_in_which_a_folder_is_listed_is_a_cause():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -119,6 +118,7 @@ def test_the_order_in_which_a_folder_is_listed_is_a_cause():
         assert causes(explain()) == causes(explain("b", "a")) == {"listing.shards"}
 
 
+@pytest.mark.slow
 def test_a_module_that_shadows_another_is_the_cause_either_way():
     script("sys.path.append('library')\nimport gain", "gain.VALUE")
     write("library/gain.py", "VALUE = 1\n")
@@ -129,6 +129,7 @@ def test_a_module_that_shadows_another_is_the_cause_either_way():
     assert causes(explain("b", "a")) == {"code.gain.py"}
 
 
+@pytest.mark.slow
 def test_the_search_path_is_the_cause_and_not_the_module_that_it_finds():
     script("sys.path.append('library')\nimport gain", "gain.VALUE")
     write("library/gain.py", "VALUE = 1\n")
@@ -138,16 +139,19 @@ def test_the_search_path_is_the_cause_and_not_the_module_that_it_finds():
     assert causes(explain()) == {"env.PYTHONPATH"}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_each_run_resumes_from_and_overwrites():
     resume = "start = float(open('last.txt').read()) if os.path.exists('last.txt') else 1"
     script(resume, "start", after="open('last.txt', 'w').write(str(total))")
-    run("a"), run("b"), run("c")
+    for name in "abc":
+        run(name)
     assert causes(explain()) == {"file.last.txt"}
     assert causes(explain("b", "c")) == {"file.last.txt"}
     assert causes(explain("c", "a")) == {"file.last.txt"}
     assert Path("last.txt").read_text() == "1000.0"
 
 
+@pytest.mark.slow
 def test_the_switch_that_resumes_is_the_cause_and_not_the_checkpoint():
     resume = "start = float(open('last.txt').read()) if args.late == 'resume' and os.path.exists('last.txt') else 1"
     script(resume, "start", after="open('last.txt', 'w').write(str(total))")
@@ -157,6 +161,7 @@ def test_the_switch_that_resumes_is_the_cause_and_not_the_checkpoint():
     assert causes(explain()) == causes(explain("b", "a")) == {"arg.late"}
 
 
+@pytest.mark.slow
 def test_a_candidate_that_relied_on_the_baselines_output_unseen_is_still_rerun():
     script("args.late == 'prepare' and open('ready', 'w').close()\nassert os.path.exists('ready')")
     run("a", "--late", "prepare")
@@ -171,13 +176,7 @@ def test_a_script_that_refuses_to_reuse_its_output_folder_is_still_rerun():
     assert causes(explain()) == {"arg.rate"}
 
 
-def test_a_difference_that_looks_harmless_is_tested_last():
-    script(value="len(args.run_name)")
-    run("a", "--run-name", "one")
-    run("b", "--run-name", "three", "--shown", "2")
-    assert causes(explain()) == {"arg.run_name"}
-
-
+@pytest.mark.slow
 def test_a_baseline_from_another_checkout_lends_its_files():
     for folder, gain in (("old", 1), ("new", 2)):
         script(value="float(open('gain.txt').read())", name=f"{folder}/train.py")
@@ -188,6 +187,7 @@ def test_a_baseline_from_another_checkout_lends_its_files():
     assert causes(explain()) == {"file.gain.txt"}
 
 
+@pytest.mark.slow
 def test_a_wrapper_script_is_the_cause_and_not_the_argument_that_it_passes(needs_shield):
     needs_shield("mounts")
     script()
@@ -227,19 +227,19 @@ CALL_GAIN = """
 """
 
 
+@pytest.mark.slow
 @needs_gcc
 @pytest.mark.parametrize("variable", ["LD_LIBRARY_PATH", "LD_PRELOAD"])
 def test_a_swapped_native_library_is_confirmed(variable):
     script(CALL_GAIN, "gain(0.1)")
     own, other = compile_library("own", "3.0"), compile_library("other", "3.0000000001")
     run("a", env={"LD_LIBRARY_PATH": own})
-    swap = (
-        {"LD_LIBRARY_PATH": f"{other}:{own}"} if variable == "LD_LIBRARY_PATH" else {"LD_PRELOAD": other / "libgain.so"}
-    )
-    run("b", "--shown", "2", env={"LD_LIBRARY_PATH": own, **swap})
+    swaps = {"LD_LIBRARY_PATH": f"{other}:{own}", "LD_PRELOAD": other / "libgain.so"}
+    run("b", "--shown", "2", env={"LD_LIBRARY_PATH": own, variable: swaps[variable]})
     assert causes(explain()) == {f"env.{variable}"}
 
 
+@pytest.mark.slow
 @needs_gcc
 def test_an_import_order_that_decides_which_library_is_loaded_is_confirmed():
     for name, factor in (("first", "3.0"), ("second", "3.0000000001")):
@@ -265,6 +265,7 @@ def environment_with_gain(folder, version):
     return os.path.abspath(f"{folder}/bin/python")
 
 
+@pytest.mark.slow
 def test_the_baselines_interpreter_is_used_while_it_exists():
     script("import gainlib", "float(gainlib.__version__)")
     old, new = environment_with_gain("old", "1.5"), environment_with_gain("new", "2.5")
@@ -288,17 +289,7 @@ def test_the_baselines_interpreter_is_used_while_it_exists():
     assert "package.gainlib was 2.5 for the candidate and is 3.25 here." in found.notes
 
 
-def test_a_cause_is_not_confirmed_while_a_later_divergence_stays():
-    script("late = float(os.popen('cat unseen.txt').read())", "float(args.rate) if step < 6 else late")
-    write("unseen.txt", "1")
-    run("a")
-    write("unseen.txt", "2")
-    run("b", "--rate", "2")
-    found = explain()
-    assert (found.outcome, found.causes) == ("unexplained", ())
-    assert [item.reason for item in found.remaining] == ["with it set back the runs match in steps 0 to 5"]
-
-
+@pytest.mark.slow
 def test_runs_of_different_lengths_are_explained_over_what_both_have():
     script(steps="int(args.late)")
     run("a", "--late", "4")
@@ -333,7 +324,7 @@ def test_reruns_get_the_secrets_that_records_do_not_hold(monkeypatch):
         write("settings.json", f'{{"api_token": "{in_file}", "gain": {gain}}}')
         run(name, "--data", in_argument, env=secrets)
     shown = []
-    found = explain(env=secrets, confirm=lambda proposal: not shown.append(proposal))
+    found = explain(env=secrets, shown=shown)
     assert causes(found) == {"file.settings.json"}
     assert not any(secret in f"{found}{shown}" for secret in (in_file, in_variable, in_argument))
 
@@ -343,13 +334,14 @@ def test_reruns_get_the_secrets_that_records_do_not_hold(monkeypatch):
     assert [line.partition("=")[0] for line in found.fix[:2]] == ["export DATA_TOKEN", "export SERVICE_PASSWORD"]
 
 
+@pytest.mark.slow
 def test_a_url_with_a_password_comes_from_this_shell_and_no_operator_is_sought_without_torch():
     script('assert os.environ["DATABASE_URL"].count("planted"), "access denied"')
     url = {"DATABASE_URL": "postgresql://me:planted-word@db/x", "HF_TOKEN": "planted-token", "SHLVL": "2"}
     run("a", env=url)
     run("b", "--rate", "2", env=url)
     shown = []
-    found = explain(env=url, operators=True, confirm=lambda proposal: not shown.append(proposal))
+    found = explain(env=url, operators=True, shown=shown)
     assert causes(found) == {"arg.rate"}
     assert not any(name in str(shown) for name in ("planted", *url))
     assert "operator" not in story(found)

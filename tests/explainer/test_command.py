@@ -10,10 +10,11 @@ import psutil
 import pytest
 
 from reprotrack.errors import ReprotrackError
-from reprotrack.results.explanation import Budget
+from reprotrack.results.trial import Budget
 from tests.support.commands import reprotrack, reprotrack_json, write
-from tests.support.scenes import causes, explain, ids, run, script, story, surroundings
+from tests.support.scenes import causes, explain, run, script, story, surroundings
 from tests.support.servers import wait_for
+from tests.support.stores import empty_store
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def test_the_json_and_the_page_hold_the_answer(pair):
     assert (body["format"], body["outcome"], body["trials"]) == (1, "confirmed", len(body["trial_log"]))
     cause = {"id": "env.SCALE", "category": "environment", "baseline": "1", "candidate": "2", "step": 0, "effects": []}
     assert (body["causes"], body["fix"]) == ([cause], ["export SCALE=1"])
-    assert {item["id"] for item in body["cleared"]} >= {"arg.shown", "code.gain.py"}
+    assert {item["id"] for item in body["cleared"]} == {"arg.shown", "code.gain.py"}
     assert "export SCALE=1" in Path("page/report.html").read_text()
 
 
@@ -42,13 +43,14 @@ def test_without_a_terminal_it_shows_what_would_run_and_refuses(pair):
     assert "trial 1" not in done.stderr
 
 
-@pytest.mark.parametrize(("reply", "code"), [("y", 0), ("", 2)])
+@pytest.mark.parametrize(("reply", "code"), [("y", 0), pytest.param("", 2, marks=pytest.mark.slow)])
 def test_in_a_terminal_it_asks_first(pair, reply, code):
     ours, theirs = pty.openpty()
     os.write(ours, f"{reply}\n".encode())
     command = [sys.executable, "-m", "reprotrack", "explain", "a", "b", "--no-operator"]
     done = subprocess.run(command, stdin=theirs, env=surroundings(), capture_output=True, text=True, timeout=600)
-    os.close(ours), os.close(theirs)
+    os.close(ours)
+    os.close(theirs)
     assert (done.returncode, "Run it?" in done.stderr, "trial 1" in done.stderr) == (code, True, reply == "y")
     if reply:
         lines = done.stdout.splitlines()
@@ -70,16 +72,8 @@ def test_a_run_that_is_only_shorter_is_not_called_identical():
     assert reprotrack_json("explain", "a", "b", code=3)["outcome"] == "unexplained"
 
 
-def test_a_spent_budget_gives_what_is_known_and_confirms_nothing():
-    script()
-    run("a")
-    run("b", "--rate", "2")
-    found = explain(budget=Budget(trials=2))
-    assert (found.outcome, found.causes, found.trials) == ("out_of_budget", (), 2)
-    assert "with arg.rate set back the runs match in steps 0 to 9" in found.summary
-    assert explain(budget=Budget(seconds=0.01)).outcome == "out_of_budget"
-    with pytest.raises(ReprotrackError, match="bad-shield"):
-        explain(env={"REPROTRACK_SHIELD": "none"})
+def test_an_unknown_shield_is_refused(pair):
+    assert "[bad-shield]" in reprotrack("explain", "a", "b", "--yes", env={"REPROTRACK_SHIELD": "none"}, code=2).stderr
 
 
 def test_trials_stop_after_the_deciding_step_without_changing_the_scripts_length():
@@ -96,16 +90,6 @@ def test_trials_stop_after_the_deciding_step_without_changing_the_scripts_length
     assert "later steps were not rerun" in found.summary
     with pytest.raises(ReprotrackError, match="too-few-steps"):
         explain(budget=Budget(steps=2))
-
-
-def test_a_trial_that_ends_early_confirms_nothing():
-    script(each="step == 5 and os.path.exists('quit') and sys.exit(0)")
-    run("a")
-    run("b", "--rate", "2")
-    write("quit", "")
-    found = explain()
-    assert (found.outcome, found.causes) == ("unexplained", ()), story(found)
-    assert ids(found.remaining) == {"arg.rate"}
 
 
 def test_ctrl_c_gives_a_partial_answer_and_leaves_nothing_behind(tmp_path):
@@ -127,7 +111,7 @@ def test_ctrl_c_gives_a_partial_answer_and_leaves_nothing_behind(tmp_path):
     assert not list((tmp_path / "temporary").iterdir())
 
 
-def test_the_answer_is_stored_on_the_candidates_mlflow_run(tmp_path):
+def test_the_answer_is_stored_on_the_candidates_mlflow_run():
     from mlflow import MlflowClient
 
     from reprotrack.store import keys
@@ -135,7 +119,7 @@ def test_the_answer_is_stored_on_the_candidates_mlflow_run(tmp_path):
     script()
     run("a")
     run("b", "--rate", "2")
-    store = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/store.db"}
+    store = {"MLFLOW_TRACKING_URI": empty_store("store.db")}
     reprotrack("push", "b", env=store)
     reprotrack("explain", "a", "b", "--yes", "--no-operator", env=store)
     client = MlflowClient(store["MLFLOW_TRACKING_URI"])

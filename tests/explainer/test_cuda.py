@@ -46,11 +46,8 @@ def test_tf32_is_confirmed_with_the_kernel_on_each_side():
     assert "backend.tf32.matmul" in ids(found.causes[0].effects)
     assert found.trials <= 6
     operator = found.operator
-    assert (operator.kind, (operator.baseline.name, operator.candidate.name), operator.nearer) == (
-        "output",
-        ("aten.addmm", "aten.addmm"),
-        "baseline",
-    )
+    assert (operator.baseline.name, operator.candidate.name) == ("aten.addmm", "aten.addmm")
+    assert (operator.kind, operator.nearer) == ("output", "baseline")
     assert operator.max_ulp > 100
     assert () != operator.baseline.kernels != operator.candidate.kernels != ()
 

@@ -1,6 +1,8 @@
+"""Each source of chance in real trials. test_decisions.py has what is concluded from noise."""
+
 import pytest
 
-from tests.support.scenes import causes, explain, run, script, story
+from tests.support.scenes import explain, run, script, story
 
 RANDOM_HASH = {"PYTHONHASHSEED": None}
 SOURCES = {
@@ -21,7 +23,9 @@ def differing_pair(*candidate_args, env=None):
     return next(name for name in names if run(name, *candidate_args, env=env).hash != baseline.hash)
 
 
-@pytest.mark.parametrize("remedy", SOURCES)
+@pytest.mark.parametrize(
+    "remedy", ["seed-python", *(pytest.param(name, marks=pytest.mark.slow) for name in [*SOURCES][1:])]
+)
 def test_the_source_of_noise_is_named_with_the_one_remedy_that_ends_it(remedy):
     setup, value = SOURCES[remedy]
     script(setup, f"{value} if step >= 3 else 1")
@@ -39,25 +43,7 @@ def test_two_sources_need_both_remedies_and_the_fix_names_the_line():
     assert found.fix[:2] == (f"give a seed to the generator that is made at train.py:{line}", "export PYTHONHASHSEED=0")
 
 
-def test_late_noise_does_not_hide_an_earlier_cause():
-    script("import random", "float(args.rate) if step < 6 else random.random()")
-    run("a")
-    run("b", "--rate", "2", "--shown", "2")
-    found = explain()
-    assert causes(found) == {"arg.rate"}
-    assert found.noise.step == 6
-    assert "until noise starts in step 6" in found.summary
-
-
-def test_noise_later_in_the_same_step_does_not_hide_the_cause():
-    script("import random", each="reprotrack.watch('jitter', random.random())")
-    run("a")
-    run("b", "--rate", "2")
-    found = explain()
-    assert causes(found) == {"arg.rate"}
-    assert (found.noise.step, found.noise.site) == (0, "jitter")
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("coin", ["len(next(iter({'cat', 'horse'})))", "random.random() < 0.5"])
 def test_a_coin_flip_never_passes_for_a_cause(coin):
     script(f"import random\ncoin = {coin}", "coin")
@@ -66,18 +52,3 @@ def test_a_coin_flip_never_passes_for_a_cause(coin):
     for pair in (("a", other), (other, "a")):
         found = explain(*pair)
         assert found.outcome == "nondeterministic", story(found)
-
-
-def test_noise_on_the_baselines_side_is_said_to_be_there():
-    script("import random\nrandom.seed(None if args.rate == '1' else 5)", "random.random()")
-    run("a")
-    run("b", "--rate", "2")
-    found = explain()
-    assert (found.outcome, found.noise.side) == ("nondeterministic", "baseline"), story(found)
-
-
-def test_noise_that_no_remedy_ends_is_said_to_be_unknown():
-    script("noise = int(os.popen('od -An -N4 -tu4 /dev/urandom').read())", "noise")
-    found = explain("a", differing_pair())
-    assert (found.outcome, found.noise.kind, found.noise.remedies) == ("nondeterministic", "unknown", ())
-    assert "No known remedy" in found.summary

@@ -31,23 +31,22 @@ def line_of(path, text):
 def test_the_root_is_named_with_its_flag_and_the_operator_is_measured():
     path = train("torch.set_flush_denormal('--fast' in sys.argv)", "torch.full((8, 4), 2.0**-100) * 2.0**-40")
     run("a")
-    run("b", "--fast", "--shown", "2")
+    run("b", "--fast")
     found = explain(operators=True)
     assert causes(found) == {"arg.fast"}
     assert "backend.flush_denormal" in ids(found.causes[0].effects)
-    assert found.trials <= 6, story(found)
+    purposes = [trial.purpose for trial in found.trial_log]
+    assert purposes == ["control", "search", "reverse", "operator", "operator"], story(found)
     operator = found.operator
-    assert (operator.kind, (operator.baseline.name, operator.candidate.name), operator.inputs) == (
-        "output",
-        ("aten.mul", "aten.mul"),
-        ("float32[8, 4]",),
-    )
+    assert (operator.baseline.name, operator.candidate.name) == ("aten.mul", "aten.mul")
+    assert (operator.kind, operator.inputs) == ("output", ("float32[8, 4]",))
     assert (operator.source, operator.code) == (line_of(path, "loss ="), path.read_text().splitlines()[5].strip())
     # 2 ** -140 is 512 times the smallest float32, and was flushed to zero.
     assert (operator.differing, operator.max_ulp, operator.max_abs) == (32, 512, 2.0**-140)
     assert (operator.nearer, (operator.baseline.error, operator.candidate.error)) == ("baseline", (0, 2.0**-140))
 
 
+@pytest.mark.slow
 def test_a_flag_without_a_recorded_root_is_forced_and_backward_is_traced():
     setup = """
 torch.set_flush_denormal(os.popen('cat unseen.txt').read() == 'on')
@@ -65,6 +64,7 @@ model.register_forward_hook(lambda module, inputs, output: faint(output))
     assert (found.operator.source, found.operator.backward) == (line_of(path, "return (x"), True)
 
 
+@pytest.mark.slow
 def test_a_data_loader_with_workers_and_an_unseeded_generator():
     setup = """
 import numpy
@@ -83,6 +83,7 @@ batches = iter(torch.utils.data.DataLoader(Noisy(), batch_size=8, num_workers=2)
     assert found.noise.source.endswith(line_of(path, "default_rng"))
 
 
+@pytest.mark.slow
 def test_a_cause_on_one_rank_of_torchrun():
     setup = """
 torch.distributed.init_process_group('gloo')
@@ -118,6 +119,7 @@ def hydra_app():
     return lambda *words: python("app.py", "+reprotrack=on", "reprotrack.mlflow=off", *words)
 
 
+@pytest.mark.slow
 def test_a_hydra_group_and_an_edited_config_file_are_the_roots_of_their_keys(hydra_app):
     hydra_app("reprotrack.out=a")
     write("conf/config.yaml", Path("conf/config.yaml").read_text().replace("gain: 1", "gain: 2"))
@@ -126,10 +128,12 @@ def test_a_hydra_group_and_an_edited_config_file_are_the_roots_of_their_keys(hyd
     found = explain()
     assert causes(found) == {"file.conf/config.yaml", "config.shape"}
     effects = {cause.id: ids(cause.effects) for cause in found.causes}
-    assert "config.gain" in effects["file.conf/config.yaml"] and "config.shape.slope" in effects["config.shape"]
+    assert "config.gain" in effects["file.conf/config.yaml"]
+    assert "config.shape.slope" in effects["config.shape"]
     assert sorted(Path("outputs").rglob("*")) == outputs
 
 
+@pytest.mark.slow
 def test_one_job_of_a_hydra_sweep_is_rerun_alone(hydra_app):
     hydra_app("reprotrack.out=sweep", "gain=1,2", "--multirun")
     found = explain("sweep/0", "sweep/1")

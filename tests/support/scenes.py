@@ -48,12 +48,20 @@ def run(name, *args, env=None, command=(sys.executable, "train.py"), cwd=None):
     return open_record(launch.folder)
 
 
-def explain(baseline="a", candidate="b", *, env=None, operators=False, confirm=lambda proposal: True, **options):
+def explain(baseline="a", candidate="b", *, env=None, operators=False, shown=None, **options):
+    """Accepts the proposal, and adds it to the list `shown`."""
+
+    def confirm(proposal):
+        if shown is not None:
+            shown.append(proposal)
+        return True
+
     records = open_record(baseline), open_record(candidate)
     return explain_records(*records, confirm=confirm, operators=operators, environ=surroundings(env), **options)
 
 
 def story(explanation):
+    """For the message of an assertion."""
     return "\n".join([explanation.summary, *explanation.notes, *map(str, explanation.trial_log)])
 
 

@@ -4,16 +4,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from reprotrack.trials.recipe import Recipe, Source
+from reprotrack.trials.recipe import HIDDEN, Recipe, Substitute
+from reprotrack.trials.scratch import remove_tree
 from reprotrack.trials.shield import enter
-from reprotrack.trials.shield.choice import prepare, remove_tree
+from reprotrack.trials.shield.choice import prepare
 from tests.support.commands import ROOT, write
-from tests.support.scenes import causes, explain, run, script
-from tests.support.servers import mlflow_server
+from tests.support.scenes import causes, explain, ids, run, script
+from tests.support.stores import session_server
 
 SHIELDS = ["mounts", "landlock", "python"]
 
@@ -61,9 +63,11 @@ sys.path.insert(0, sys.argv.pop(1))
 overlay = json.loads(sys.argv.pop(1))
 if overlay:
     import sqlite3
+    from reprotrack.observed.patching import Patches
     from reprotrack.observed.trial.overlay import Overlay
     from reprotrack.observed.trial.redirect import Redirection
-    Redirection(Overlay(**overlay)).install(lambda name, patch: name in sys.modules and patch(sys.modules[name]))
+    redirection = Redirection(Overlay(**overlay), Patches())
+    redirection.install(lambda name, patch: name in sys.modules and patch(sys.modules[name]))
 """
 
 
@@ -84,7 +88,11 @@ def state(root):
 
 
 def behind(shield, scratch, work, code, *args, files=None):
-    prefix, overlay = prepare(shield, scratch, Recipe((), str(work), files=files or {})) if shield else ([], None)
+    prefix, overlay = (), None
+    if shield:
+        prepared = prepare(shield, scratch, Recipe((), str(work), files=files or {}))
+        prefix = prepared.prefix
+        overlay = prepared.overlay and asdict(prepared.overlay)
     command = [*prefix, sys.executable, "-c", REDIRECT + code, ROOT, json.dumps(overlay), *args]
     return subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=600)
 
@@ -120,9 +128,9 @@ def test_files_are_swapped_and_hidden_only_for_the_trial(shield, tmp_path, needs
     work, other = furnish(tmp_path / "user"), write(tmp_path / "user/other.txt", "other")
     before = state(tmp_path / "user")
     files = {
-        str(work / "link.txt"): Source(str(other)),
-        str(work / "new/folder/large.txt"): Source(str(other), link=True),
-        str(work / "out"): Source(None),
+        str(work / "link.txt"): Substitute(str(other)),
+        str(work / "new/folder/large.txt"): Substitute(str(other), link=True),
+        str(work / "out"): HIDDEN,
     }
     code = """
 import os
@@ -138,7 +146,7 @@ open("new/folder/large.txt", "w").write("changed")
 def test_a_path_that_no_overlay_covers_stops_the_trial(tmp_path, needs_shield):
     needs_shield("mounts")
     target = tmp_path / "scratch/shared/planted.txt"
-    done = behind("mounts", tmp_path / "scratch", tmp_path, "print('ran')", files={str(target): Source(__file__)})
+    done = behind("mounts", tmp_path / "scratch", tmp_path, "print('ran')", files={str(target): Substitute(__file__)})
     assert (done.returncode, done.stdout, target.exists()) == (enter.FAILED, "", False)
 
 
@@ -151,26 +159,55 @@ def test_the_mounts_shield_needs_no_privileges(needs_shield):
     root = Path(tempfile.mkdtemp())
     try:
         work = furnish(root / "user")
-        prefix, _ = prepare("mounts", root / "scratch", Recipe((), str(work)))
+        prefix = prepare("mounts", root / "scratch", Recipe((), str(work))).prefix
         entry = shutil.copy(enter.__file__, root)
         for path in (root, *root.rglob("*")):
             os.lchown(path, 65534, 65534)
         before = state(work)
-        command = [
-            "/usr/bin/python3",
-            "-I",
-            entry,
-            prefix[-1],
-            "sh",
-            "-c",
-            "id -u; echo new > log.txt; rm -r out; cat log.txt",
-        ]
+        chores = "id -u; echo new > log.txt; rm -r out; cat log.txt"
+        command = ["/usr/bin/python3", "-I", entry, prefix[-1], "sh", "-c", chores]
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=600, **user)
         assert (done.stderr, done.stdout, state(work)) == ("", "65534\nnew\n", before)
     finally:
         remove_tree(root)
 
 
+@pytest.mark.parametrize("shield", SHIELDS)
+def test_the_trials_of_an_explanation_leave_the_users_files_alone(shield, needs_shield):
+    needs_shield(shield)
+    append = "open('kept/total.txt', 'a').write(str(total))"
+    script(value="1", after=append)
+    write("kept/total.txt", "")
+    run("a")
+    script(value="2", after=append)
+    run("b")
+    before = state("kept"), Path("train.py").read_text()
+    assert causes(explain(env={"REPROTRACK_SHIELD": shield})) == {"code.train.py"}
+    assert (state("kept"), Path("train.py").read_text()) == before
+
+
+def test_a_library_whose_writer_cannot_be_redirected_stops_the_trial_and_the_answer_says_why():
+    write("safetensors/__init__.py", '"""A version without the writer that the shield knows."""\n')
+    script("try:\n    import safetensors\nexcept BaseException:\n    pass\nos.system('echo >> ran.txt')")
+    run("a")
+    run("b", "--rate", "2")
+    found = explain(env={"REPROTRACK_SHIELD": "python"})
+    assert (found.outcome, found.trials, Path("ran.txt").read_text()) == ("not_reproduced", 1, "\n\n")
+    assert found.summary.endswith(": the shield could not be raised: safetensors.serialize_file does not exist")
+
+
+def test_a_trial_that_is_stopped_during_the_search_is_noted_and_clears_nothing():
+    write("safetensors/__init__.py", "")
+    script("args.rate == '1' and __import__('safetensors')")
+    run("a")
+    run("b", "--rate", "2")
+    found = explain(env={"REPROTRACK_SHIELD": "python"})
+    assert (found.outcome, "arg.rate" in ids(found.remaining)) == ("unexplained", True)
+    reason = "the shield could not be raised: safetensors.serialize_file does not exist"
+    assert found.notes == (f"A trial was stopped: {reason}",)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shield", ["mounts", "landlock"])
 def test_checkpoints_written_by_native_code_stay_as_they_were(shield, tmp_path, needs_shield):
     needs_shield(shield)
@@ -189,21 +226,22 @@ def test_checkpoints_written_by_native_code_stay_as_they_were(shield, tmp_path, 
     assert state("kept") == before
 
 
-def test_a_script_that_logs_to_an_mlflow_server_adds_nothing_to_it(tmp_path):
+@pytest.mark.slow
+def test_a_script_that_logs_to_an_mlflow_server_adds_nothing_to_it(request):
     from mlflow import MlflowClient
 
-    with mlflow_server(tmp_path / "server") as url:
-        logging = f"""
-            import random, mlflow
-            random.seed(0)
-            mlflow.set_tracking_uri("{url}")
-            mlflow.set_experiment("training")
-            mlflow.start_run()
-            mlflow.log_text("text", "note.txt")
-        """
-        script(logging, "float(args.rate) * random.random()", steps=2, each="mlflow.log_metric('total', total)")
-        run("a")
-        run("b", "--rate", "2")
-        assert causes(explain()) == {"arg.rate"}
-        client = MlflowClient(url)
-        assert len(client.search_runs([client.get_experiment_by_name("training").experiment_id])) == 2
+    url, experiment = session_server(request), "logged-to-by-trials"
+    logging = f"""
+        import random, mlflow
+        random.seed(0)
+        mlflow.set_tracking_uri("{url}")
+        mlflow.set_experiment("{experiment}")
+        mlflow.start_run()
+        mlflow.log_text("text", "note.txt")
+    """
+    script(logging, "float(args.rate) * random.random()", steps=2, each="mlflow.log_metric('total', total)")
+    run("a")
+    run("b", "--rate", "2")
+    assert causes(explain()) == {"arg.rate"}
+    client = MlflowClient(url)
+    assert len(client.search_runs([client.get_experiment_by_name(experiment).experiment_id])) == 2

@@ -1,1 +1,5 @@
-"""What runs inside a trial's processes. It obeys the rules for code in the observed process."""
+"""What runs inside a trial's processes.
+
+It obeys the rules for observed code, except that it changes the run on purpose, and ends it where it cannot do as it
+was ordered. extension.py is the way in.
+"""

@@ -1,76 +1,100 @@
-"""Carries out a Recipe in each Python process of a trial, before any of the user's code."""
+"""Carries out a trial's orders in each of its Python processes, before any of the user's code.
+
+The modules that few trials need are imported only for those, since each costs time in every process.
+"""
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 from reprotrack.errors import swallowing
+from reprotrack.observed.observer import Observer
 from reprotrack.observed.torch.settings import apply_setting, pin_settings
 from reprotrack.observed.trial import trackers
 from reprotrack.observed.trial.entropy import Entropy
+from reprotrack.observed.trial.guard import Guard
+from reprotrack.observed.trial.listings import order_listings
+from reprotrack.observed.trial.orders import STOP_FILE, Orders, Timetable, TraceOptions, first_value, read_orders
 
 FORWARDS_CALLS = True  # see origins.py
 
-# Files in the trial's shared folder.
-ORDERS = "orders.json"
-STOP = "stop"
-RECIPE_FIELDS = ("settings", "imports", "listings", "draw", "remedies", "random_hash", "trace")
-
+# At these audit events the script's folder is on sys.path, and the script has not begun.
 _SCRIPT_STARTS = ("cpython.run_file", "cpython.run_module", "cpython.run_command")
 
 
-def install(observer: Any, folder: str) -> None:
-    with open(os.path.join(folder, ORDERS), encoding="utf-8") as file:
-        orders = json.load(file)
-    if orders["random_hash"] and (seed := os.environ.pop("PYTHONHASHSEED", None)):
-        os.putenv("PYTHONHASHSEED", seed)  # child processes still inherit it
-    if orders["imports"]:
-        sys.addaudithook(partial(_import_first, orders["imports"]))
-    if orders["overlay"]:
-        from reprotrack.observed.trial.overlay import Overlay
+def install(observer: Observer, folder: str) -> None:
+    """`folder` is the trial's shared one."""
+    orders = read_orders(folder)
+    knobs = Guard("a knob could not be applied", folder, observer.on_import)
+    shield = Guard("the shield could not be raised", folder, observer.on_import)
+    seeds = Guard("the script's generators could not be seeded", folder, observer.on_import)
+
+    if orders.hide_hash_seed:
+        _hide_variable("PYTHONHASHSEED")
+    # The order matters. Imports come before a swapped script is run, and listings are ordered as the overlay has them.
+    if orders.imports:
+        _import_first(list(orders.imports), knobs)
+    shield.run(partial(_raise_shield, orders, folder, shield))
+    if orders.listings:
+        knobs.run(partial(order_listings, orders.listings, knobs.patches))
+    entropy = Entropy(orders.draw, orders.remedies, folder, seeds.patches)
+    seeds.run(partial(entropy.install, seeds.on_import))
+    observer.on_close.append(entropy.note_unseeded_globals)
+    if orders.settings:
+        knobs.on_import("torch", partial(_pin, orders.settings, observer, knobs))
+    if orders.trace:
+        _trace(orders.trace, observer, folder)
+    observer.on_step.append(partial(_stop_if_told, observer, os.path.join(folder, STOP_FILE)))
+
+
+def _hide_variable(name: str) -> None:
+    """From the script. Child processes still inherit it."""
+    if value := os.environ.pop(name, None):
+        os.putenv(name, value)
+
+
+def _import_first(names: list[str], guard: Guard) -> None:
+    def import_all() -> None:
+        while names:
+            # A launcher cannot import the script's modules. The trial's record shows the order that came out.
+            with swallowing(ImportError):
+                __import__(names.pop(0))
+
+    for event in _SCRIPT_STARTS:
+        guard.patches.listen(event, lambda *arguments: guard.run(import_all))
+
+
+def _raise_shield(orders: Orders, folder: str, guard: Guard) -> None:
+    if orders.overlay:
         from reprotrack.observed.trial.redirect import Redirection
 
-        Redirection(Overlay(**orders["overlay"])).install(observer.on_import)
-    if orders["listings"]:
-        from reprotrack.observed.trial.listings import order_listings
-
-        order_listings(orders["listings"])
-    trackers.install(observer.on_import, folder)
-    Entropy(orders["draw"], orders["remedies"], folder).install(observer)
-    if orders["settings"]:
-        observer.on_import("torch", partial(_pin, observer, orders["settings"]))
-    if orders["trace"]:
-        from reprotrack.observed.trial.tracer import Tracer
-
-        Tracer(observer, folder, **orders["trace"])
-    observer.on_step.append(partial(_stop_if_told, observer, os.path.join(folder, STOP)))
+        Redirection(orders.overlay, guard.patches).install(guard.on_import)
+    trackers.install(guard.on_import, folder)
 
 
-def _stop_if_told(observer: Any, path: str, step: int) -> None:
-    if os.access(path, os.F_OK):
-        observer.stop_after = step
+def _pin(timetables: dict[str, Timetable], observer: Observer, guard: Guard, torch: ModuleType) -> None:
+    values = {name: first_value(timetable) for name, timetable in timetables.items()}
+    pin_settings(torch, values, guard.patches)  # it keeps `values`, and so follows the changes below
 
-
-def _import_first(names: list[str], event: str, _: object) -> None:
-    """At this event the script's folder is on sys.path, and the script has not begun."""
-    while event in _SCRIPT_STARTS and names:
-        with swallowing(ImportError):  # as in a launcher; the trial's record shows the order that came out
-            __import__(names.pop(0))
-
-
-def _pin(observer: Any, timetables: dict[str, list[tuple[int, str]]], torch: Any) -> None:
-    values = {name: timetable[0][1] for name, timetable in timetables.items()}
-    pin_settings(torch, values)
-
-    def follow_timetable(ended: int) -> None:
+    def begin_step(step: int) -> None:
         for name, timetable in timetables.items():
-            for step, value in timetable:
-                if step == ended + 1:
+            for first_step, value in timetable:
+                if first_step == step:
                     values[name] = value
                     apply_setting(torch, name, value)
 
-    observer.on_step.append(follow_timetable)
+    observer.on_step.append(lambda ended: guard.run(partial(begin_step, ended + 1)))
+
+
+def _trace(options: TraceOptions, observer: Observer, folder: str) -> None:
+    from reprotrack.observed.trial.tracer import Tracer
+
+    guard = Guard("the operators could not be traced", folder, observer.on_import)
+    Tracer(options, observer, folder).install(guard)
+
+
+def _stop_if_told(observer: Observer, stop_file: str, step: int) -> None:
+    if os.access(stop_file, os.F_OK):
+        observer.stop_after = step

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from reprotrack.observed.torch.compat import TracingNames, operator_schema
+from reprotrack.observed.torch.tensors import dtype_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Their results hold whatever the memory held, or are not ready when the call returns.
 _UNDEFINED = ("aten.empty", "aten.new_empty", "aten.resize_", "aten.set_", "profiler.", "c10d.", "_c10d")
@@ -17,97 +23,123 @@ _OVERWRITING = frozenset(
 _WITH_SCRATCH = ("attention", "rnn", "batch_norm", "embedding_bag", "ctc_loss")
 
 
-def name_of(operator: Any) -> str:
-    return str(getattr(operator, "overloadpacket", operator))
+def is_traceable(operator: Any) -> bool:
+    """Whether its results are values that two runs can be expected to share."""
+    return operator_schema(operator) is not None and not _name_of(operator).startswith(_UNDEFINED)
 
 
-def is_defined(name: str) -> bool:
-    return not name.startswith(_UNDEFINED)
+class AtenCall:
+    """One call of a traceable operator, with its arguments."""
 
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._torch = sys.modules["torch"]
+        self.operator = operator
+        self.name = _name_of(operator)
+        self._args = args
+        self._kwargs = kwargs
+        parameters = operator_schema(operator).arguments
+        self._named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def _tensors(value: Any) -> list[Any]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, sys.modules["torch"].Tensor) and not leaf.is_meta]
-
-
-def _convert(value: Any, function: Callable[[Any], Any]) -> Any:
-    return [_convert(item, function) for item in value] if isinstance(value, list | tuple) else function(value)
-
-
-class Call:
-    def __init__(self, operator: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self.operator, self.args, self.options = operator, args, options
-        self.name = name_of(operator)
-        declared = operator._schema.arguments
-        self._named = {**{argument.name: value for argument, value in zip(declared, args, strict=False)}, **options}
-        self._written = [item.name for item in declared if item.alias_info and item.alias_info.is_write]
-        unread = [item.name for item in declared if item.name in self._written and item.kwarg_only]
-        unread += ["self"] if self.name in _OVERWRITING else []
+        written = [parameter for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
+        self._written = [parameter.name for parameter in written]
+        unread = [parameter.name for parameter in written if parameter.kwarg_only]  # such as `out`
+        if self.name in _OVERWRITING:
+            unread.append("self")
         self._read = [value for name, value in self._named.items() if name not in unread]
 
     @property
-    def inputs(self) -> list[Any]:
-        return _tensors(self._read)
+    def inputs(self) -> list[Tensor]:
+        return self._tensors(self._read)
 
     @property
     def forms(self) -> list[str]:
         """Of every tensor argument, one that is only overwritten included."""
-        return [
-            f"{str(tensor.dtype).removeprefix('torch.')}{'[nested]' if tensor.is_nested else list(tensor.shape)}"
-            for tensor in _tensors(list(self._named.values()))
-        ]
+        return [_form(tensor) for tensor in self._tensors(list(self._named.values()))]
 
     @property
     def scalars(self) -> list[str]:
         """Without devices and generators: a call is the same call on another device."""
-        torch = sys.modules["torch"]
-        return [
-            repr(leaf) for leaf in leaves(self._read) if isinstance(leaf, int | float | complex | str | torch.dtype)
-        ]
+        kinds = (int, float, complex, str, self._torch.dtype)
+        return [repr(leaf) for leaf in _leaves(self._read) if isinstance(leaf, kinds)]
 
     @property
-    def random(self) -> bool:
-        seeded = sys.modules["torch"].Tag.nondeterministic_seeded in self.operator.tags
-        return seeded and self._named.get("dropout_p", self._named.get("dropout", 1)) != 0
-
-    def outputs(self, result: Any) -> list[Any]:
-        found = _tensors(result) or _tensors([self._named.get(name) for name in self._written])
-        with_scratch = "backward" not in self.name and any(word in self.name for word in _WITH_SCRATCH)
-        return found[:1] if with_scratch else found
-
-    def converted(self, function: Callable[[Any], Any]) -> Call:
-        options = {name: _convert(value, function) for name, value in self.options.items()}
-        return Call(self.operator, tuple(_convert(self.args, function)), options)
-
-    def copy(self) -> Call:
-        """One that later writes to the arguments do not change."""
-        tensor = sys.modules["torch"].Tensor
-        return self.converted(lambda value: value.detach().clone() if isinstance(value, tensor) else value)
+    def draws(self) -> bool:
+        """Attention and recurrent operators are tagged as random, but are so only with dropout."""
+        dropout = self._named.get("dropout_p", self._named.get("dropout"))
+        return self._torch.Tag.nondeterministic_seeded in self.operator.tags and dropout != 0
 
     @property
     def writes(self) -> bool:
         return bool(self._written)
 
-    def in_float64(self) -> list[Any]:
-        """Raises what the operator raises if it has no float64 kernel."""
-        torch = sys.modules["torch"]
+    def outputs(self, result: object) -> list[Tensor]:
+        """What it returned, or else the arguments that it wrote to."""
+        tensors = self._tensors(result) or self._tensors([self._named.get(name) for name in self._written])
+        if "backward" not in self.name and any(word in self.name for word in _WITH_SCRATCH):
+            return tensors[:1]
+        return tensors
 
-        def widen(value: Any) -> Any:
+    def copy(self) -> AtenCall:
+        """One that later writes to the arguments do not change."""
+
+        def clone(value: Any) -> object:
+            return value.detach().clone() if isinstance(value, self._torch.Tensor) else value
+
+        return self._converted(clone)
+
+    def in_float64(self, names: TracingNames) -> list[Tensor]:
+        """Raises what the operator raises if it has no float64 kernel."""
+        torch = self._torch
+
+        def widen(value: Any) -> object:
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return torch.float64
-            return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                return value.double()
+            return value
 
-        wide = self.converted(widen)
+        wide = self._converted(widen)
         if "scaled_dot_product" in self.name and "backward" not in self.name:
-            named = wide._named  # fused attention has no float64 kernel
-            mask = named.get("attn_mask", named.get("attn_bias"))
-            options = {"is_causal": named.get("is_causal", False), "scale": named.get("scale")}
-            return [torch.ops.aten._scaled_dot_product_attention_math(*wide.args[:3], mask, **options)[0]]
-        return wide.outputs(self.operator(*wide.args, **wide.options))
+            return wide._unfused_attention(names)  # the fused ones have no float64 kernel
+        return wide.outputs(self.operator(*wide._args, **wide._kwargs))
+
+    def _unfused_attention(self, names: TracingNames) -> list[Tensor]:
+        named = self._named
+        query, key, value = self._args[:3]
+        mask = named.get("attn_mask", named.get("attn_bias"))
+        output, _ = names.unfused_attention(
+            query, key, value, mask, is_causal=named.get("is_causal", False), scale=named.get("scale")
+        )
+        return [output]
+
+    def _converted(self, function: Callable[[Any], object]) -> AtenCall:
+        args = tuple(_map_leaves(function, value) for value in self._args)
+        kwargs = {name: _map_leaves(function, value) for name, value in self._kwargs.items()}
+        return AtenCall(self.operator, args, kwargs)
+
+    def _tensors(self, value: object) -> list[Tensor]:
+        return [leaf for leaf in _leaves(value) if isinstance(leaf, self._torch.Tensor) and not leaf.is_meta]
+
+
+def _name_of(operator: Any) -> str:
+    return str(getattr(operator, "overloadpacket", operator))
+
+
+def _form(tensor: Tensor) -> str:
+    if tensor.is_nested:
+        return f"{dtype_name(tensor)}[nested]"
+    return f"{dtype_name(tensor)}{list(tensor.shape)}"
+
+
+def _leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _map_leaves(function: Callable[[Any], object], value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_map_leaves(function, item) for item in value]
+    return function(value)

@@ -1,15 +1,16 @@
 """A copy-on-write view of the file system, kept in an ordinary folder so that all of a trial's processes share it.
 
 What is written to /a/b lands in LAYER/a/b. An empty file LAYER/a/.reprotrack-gone.b hides the real /a/b and all below
-it. Nothing here writes outside LAYER. Methods take absolute paths as `resolve` gives them.
+it. Nothing here writes outside LAYER and the open folders. Methods take absolute paths as `resolve` gives them, and
+"upper" is a path's place in the layer.
 """
 
 from __future__ import annotations
 
 import errno
 import os
-import stat
-from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 FORWARDS_CALLS = True  # see origins.py
 
@@ -21,38 +22,57 @@ def _error(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
 
 
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+@dataclass(frozen=True)
 class Overlay:
-    def __init__(self, layer: str, open_folders: Sequence[str] = ()) -> None:
-        """Paths in `open_folders` are used as they are."""
-        self.layer = layer
-        self._open = tuple(folder.rstrip("/") + "/" for folder in open_folders)
+    """Some methods import shutil, which is slow to load. Whoever redirects imports must have loaded it before."""
+
+    layer: str
+    open_folders: tuple[str, ...] = ()  # paths in these are used as they are
+
+    @cached_property
+    def _open_prefixes(self) -> tuple[str, ...]:
+        return tuple(folder.rstrip("/") + "/" for folder in self.open_folders)
 
     def is_open(self, path: str) -> bool:
-        return (path + "/").startswith(self._open)
+        return (path + "/").startswith(self._open_prefixes)
 
     def outward(self, path: str) -> str:
         """The name that the script knows a path in the layer by."""
-        return path[len(self.layer) :] or "/" if (path + "/").startswith(self.layer + "/") else path
+        if (path + "/").startswith(self.layer + "/"):
+            return path.removeprefix(self.layer) or "/"
+        return path
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
         """Like `os.path.realpath`, in the merged view. Without `follow`, a link in the last place is kept."""
-        done, links = "", 0
-        parts = [part for part in self.outward(path).split("/") if part not in ("", ".")]
-        while parts:
-            part = parts.pop(0)
+        resolved = ""
+        rest = _parts(self.outward(path))
+        links = 0
+        while rest:
+            part = rest.pop(0)
             if part == "..":
-                done = done.rpartition("/")[0]
+                resolved = resolved.rpartition("/")[0]
                 continue
-            here = f"{done}/{part}"
-            if here in ("/proc", "/dev") and ".." not in parts:
-                return "/".join((here, *parts))  # their links lead to pipes and sockets, which have no path
-            if (parts or follow) and links < _MOST_LINKS and os.path.islink(real := self.locate(here)):
-                target = self.outward(os.readlink(real))
-                parts[:0] = [piece for piece in target.split("/") if piece not in ("", ".")]
-                done, links = "" if target.startswith("/") else done, links + 1
-            else:
-                done = here
-        return done or "/"
+            here = f"{resolved}/{part}"
+            if here in ("/proc", "/dev") and ".." not in rest:
+                return "/".join((here, *rest))  # their links lead to pipes and sockets, which have no path
+            may_follow = (rest or follow) and links < _MOST_LINKS
+            if not (may_follow and os.path.islink(self.locate(here))):
+                resolved = here
+                continue
+            links += 1
+            target = self.outward(os.readlink(self.locate(here)))
+            rest = _parts(target) + rest
+            if target.startswith("/"):
+                resolved = ""
+        return resolved or "/"
 
     def locate(self, path: str) -> str:
         """Where to read. For a path that does not exist in the view, one that does not exist on disk."""
@@ -84,8 +104,9 @@ class Overlay:
             return None
         added = os.listdir(upper)
         real = os.listdir(folder) if self.locate(folder) == folder else []
-        gone = {name[len(_GONE) :] for name in added if name.startswith(_GONE)}.difference(added)
-        return [name for name in dict.fromkeys(real + added) if name not in gone and not name.startswith(_GONE)]
+        markers = {name for name in added if name.startswith(_GONE)}
+        gone = {marker.removeprefix(_GONE) for marker in markers} - set(added)
+        return [name for name in dict.fromkeys(real + added) if name not in gone and name not in markers]
 
     def remove(self, path: str) -> None:
         """Of a file or a whole folder."""
@@ -95,7 +116,7 @@ class Overlay:
         if os.path.lexists(path) and not self._hidden(path):
             os.makedirs(os.path.dirname(upper), exist_ok=True)
             os.close(os.open(self._marker(path), os.O_CREAT | os.O_WRONLY))
-        if os.path.isdir(upper) and not os.path.islink(upper):
+        if _is_folder(upper):
             shutil.rmtree(upper)
         elif os.path.lexists(upper):
             os.unlink(upper)
@@ -105,29 +126,31 @@ class Overlay:
         now = self.locate(path)
         if not os.path.lexists(now):
             raise _error(errno.ENOENT, path)
-        if stat.S_ISDIR(os.lstat(now).st_mode) != folder:
-            raise _error(errno.ENOTDIR if folder else errno.EISDIR, path)
+        if folder and not _is_folder(now):
+            raise _error(errno.ENOTDIR, path)
+        if not folder and _is_folder(now):
+            raise _error(errno.EISDIR, path)
         if folder and self._entries(path):
             raise _error(errno.ENOTEMPTY, path)
         self.remove(path)
 
     def rename(self, source: str, target: str) -> None:
-        now, before = self.locate(source), self.locate(target)
+        now = self.locate(source)
         if not os.path.lexists(now):
             raise _error(errno.ENOENT, source)
         if source == target:
             return
-        if os.path.lexists(before) and not self.is_open(target):
-            self.delete(target, folder=stat.S_ISDIR(os.lstat(now).st_mode))
+        if os.path.lexists(self.locate(target)) and not self.is_open(target):
+            self.delete(target, folder=_is_folder(now))
         place = self.writable(target, keep=False)
         if now != source or self.is_open(source):
             os.replace(now, place)
         else:
-            self._copy_tree(source, place)
+            self._copy_tree(source, place)  # the user's own file stays where it is
         if not self.is_open(source):
             self.remove(source)
 
-    def place(self, target: str, source: str | None, link: bool) -> None:
+    def place(self, target: str, source: str | None, *, link: bool) -> None:
         """Makes `target` a copy of `source`, or a link to it. None takes it away."""
         import shutil
 
@@ -135,19 +158,27 @@ class Overlay:
         if self.is_open(target):
             raise OSError(f"no overlay covers {target}")
         self.remove(target)
-        if source is not None:
-            os.makedirs(os.path.dirname(self.layer + target), exist_ok=True)
-            (os.symlink if link else shutil.copy)(source, self.layer + target)
+        if source is None:
+            return
+        upper = self.layer + target
+        os.makedirs(os.path.dirname(upper), exist_ok=True)
+        if link:
+            os.symlink(source, upper)
+        else:
+            shutil.copy(source, upper)
 
     def _marker(self, path: str) -> str:
         folder, _, name = path.rpartition("/")
         return f"{self.layer}{folder}/{_GONE}{name}"
 
     def _hidden(self, path: str) -> bool:
-        end = 0
-        while end < len(path) and os.path.isdir(self.layer + path[:end]):
-            end = path.find("/", end + 1) % (len(path) + 1)
-            if os.path.lexists(self._marker(path[:end])):
+        """Whether the path, or a folder above it, has a marker."""
+        here = ""
+        for part in _parts(path):
+            if not os.path.isdir(self.layer + here):
+                return False
+            here = f"{here}/{part}"
+            if os.path.lexists(self._marker(here)):
                 return True
         return False
 
@@ -170,6 +201,6 @@ class Overlay:
 
     def _copy_tree(self, path: str, place: str) -> None:
         self._copy(path, place)
-        if os.path.isdir(place) and not os.path.islink(place):
+        if _is_folder(place):
             for name in self._entries(path):
                 self._copy_tree(f"{path}/{name}", f"{place}/{name}")

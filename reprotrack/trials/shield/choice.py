@@ -9,18 +9,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.launch.processes import running
 from reprotrack.observed.trial.overlay import Overlay
 from reprotrack.trials.recipe import Recipe
+from reprotrack.trials.scratch import remove_tree
 from reprotrack.trials.shield import enter
 
 Shield = Literal["mounts", "landlock", "python"]
 
 VARIABLE = "REPROTRACK_SHIELD"
-_STRONGEST_FIRST: tuple[Shield, ...] = ("mounts", "landlock", "python")
+_OF_THE_KERNEL: tuple[Shield, ...] = ("mounts", "landlock")  # the stronger first
+_ALL: tuple[Shield, ...] = (*_OF_THE_KERNEL, "python")
+_PROBE_SECONDS = 60  # a network folder may never answer
 # Compilers write here natively and load the results, so Python's redirection cannot stand between.
 _CACHES = ("~/.cache", "~/.triton", "~/.nv", "~/.cupy")
 _OUTSIDE = "whatever the script sends over the network or to another process (MLflow and W&B are diverted)"
@@ -30,26 +35,49 @@ _UNSHIELDED: dict[Shield, str] = {
     "python": "files written by other programs, by a shell wrapper, or by native code other than torch.save, "
     f"safetensors and sqlite3; caches under {', '.join(_CACHES)}; {_OUTSIDE}",
 }
+# Parts of the errors that a script can get from a shield's limits.
+_SIGNS = (
+    "shield",
+    "Read-only file system",
+    "cross-device",
+    "too large for defined",
+    "Connection refused",
+    "Permission",
+)
+
+
+@dataclass(frozen=True)
+class PreparedShield:
+    """What a trial must be started with."""
+
+    layers: Path  # takes the trial's writes
+    prefix: tuple[str, ...] = ()  # the words before its command
+    overlay: Overlay | None = None  # to redirect Python's file operations through
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 def usable_shields(cwd: str, scratch: Path, environ: Mapping[str, str]) -> list[Shield]:
     """The first is used; the second, if any, where the script does not run behind the first."""
     wanted = environ.get(VARIABLE)
-    if wanted and wanted not in _STRONGEST_FIRST:
-        raise ReprotrackError(
-            f'{VARIABLE} is "{wanted}". Set it to {", ".join(_STRONGEST_FIRST)}, or unset it.', "bad-shield"
-        )
-    kinds = [kind for kind in _STRONGEST_FIRST if (kind == wanted if wanted else kind != "python")]
-    usable = [kind for kind in kinds if kind == "python" or _can_raise(kind, cwd, scratch / f"probe-{kind}")]
-    if wanted and not usable:
+    if not wanted:
+        return [shield for shield in _OF_THE_KERNEL if _can_raise(shield, cwd, scratch)] or ["python"]
+    shield = next((shield for shield in _ALL if shield == wanted), None)
+    if shield is None:
+        raise ReprotrackError(f'{VARIABLE} is "{wanted}". Set it to {", ".join(_ALL)}, or unset it.', "bad-shield")
+    if shield in _OF_THE_KERNEL and not _can_raise(shield, cwd, scratch):
         raise ReprotrackError(
             f'{VARIABLE} is "{wanted}", which this system does not allow in {cwd}. Unset it.', "bad-shield"
         )
-    return usable or ["python"]
+    return [shield]
 
 
 def unshielded(shields: Sequence[Shield]) -> str:
+    """What trials can still change behind the weakest of these."""
     return _UNSHIELDED[shields[-1]]
+
+
+def may_be_the_shields_fault(error: str) -> bool:
+    return any(sign in error for sign in _SIGNS)
 
 
 def shared_folder(folder: Path) -> Path:
@@ -57,39 +85,35 @@ def shared_folder(folder: Path) -> Path:
     return folder / "shared"
 
 
-def prepare(shield: Shield, folder: Path, recipe: Recipe) -> tuple[list[str], dict[str, Any] | None]:
-    """Returns the words to put before the command, and the arguments of the Overlay to use inside Python, if any."""
+def prepare(shield: Shield, folder: Path, recipe: Recipe) -> PreparedShield:
+    """Makes the trial's `folder`. Raises OSError."""
     layers, shared = folder / "layers", shared_folder(folder)
     layers.mkdir(parents=True)
     shared.mkdir()
-    files = [(target, *source) for target, source in recipe.files.items()]
-    spec: dict[str, Any] = {"kind": shield, "layers": str(layers), "shared": str(shared), "files": files}
-    inside = None
-    if shield != "mounts":
-        spec["open"] = [str(shared), "/dev", "/proc", *_caches([recipe.cwd, *recipe.files])]
-        inside = {"layer": str(layers), "open_folders": spec["open"]}
-        overlay = Overlay(str(layers), spec["open"])
-        for target, source, link in files:
-            overlay.place(target, source, link)
+    if shield == "mounts":
+        files = [(target, substitute.source, substitute.link) for target, substitute in recipe.files.items()]
+        return PreparedShield(layers, _prefix(folder, enter.ShieldSpec(shield, str(layers), [str(shared)], files)))
+
+    open_folders = [str(shared), "/dev", "/proc", *_caches(protected=[recipe.cwd, *recipe.files])]
+    overlay = Overlay(str(layers), tuple(open_folders))
+    for target, substitute in recipe.files.items():
+        overlay.place(target, substitute.source, link=substitute.link)
+    (shared / "tmp").mkdir()
+    variables = {"TMPDIR": str(shared / "tmp")}  # native code must be able to use the temporary files that Python makes
     if shield == "python":
-        return [], inside
-    (folder / "shield.json").write_text(json.dumps(spec), encoding="utf-8")
-    return [sys.executable, "-I", "-S", enter.__file__, str(folder / "shield.json")], inside
+        return PreparedShield(layers, (), overlay, variables)
+    prefix = _prefix(folder, enter.ShieldSpec(shield, str(layers), open_folders, files=[]))
+    return PreparedShield(layers, prefix, overlay, variables)
 
 
-def remove_tree(folder: Path) -> None:
-    """The kernel leaves folders without any permission in an overlay's layers, and scripts can too."""
-    import shutil
-
-    for parent, children, _ in os.walk(folder):
-        for path in (os.path.join(parent, child) for child in children):
-            if not os.path.islink(path):
-                with swallowing(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(folder, ignore_errors=True)
+def _prefix(folder: Path, spec: enter.ShieldSpec) -> tuple[str, ...]:
+    path = folder / "shield.json"
+    path.write_text(json.dumps(spec._asdict()), encoding="utf-8")
+    return sys.executable, "-I", "-S", enter.__file__, str(path)
 
 
 def _caches(protected: list[str]) -> list[str]:
+    """The caches that exist, and that hold none of the `protected` paths."""
     folders = [os.path.expanduser(folder) for folder in _CACHES]
     with swallowing(KeyError, OSError):  # a user without a name
         folders.append(os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
@@ -97,13 +121,16 @@ def _caches(protected: list[str]) -> list[str]:
     return [folder for folder in real if not any(Path(path).is_relative_to(folder) for path in protected)]
 
 
-def _can_raise(shield: Shield, cwd: str, folder: Path) -> bool:
+def _can_raise(shield: Shield, cwd: str, scratch: Path) -> bool:
+    """Tries it, without a command."""
     if sys.platform != "linux":
         return False
-    words, _ = prepare(shield, folder, Recipe((), cwd))
+    folder = scratch / f"probe-{shield}"
+    prefix = prepare(shield, folder, Recipe((), cwd)).prefix
+    quiet = subprocess.DEVNULL
     try:
-        return subprocess.run(words, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, timeout=60).returncode == 0
-    except subprocess.TimeoutExpired:  # a network folder that does not answer
+        with swallowing(subprocess.TimeoutExpired), running(prefix, cwd=cwd, stdout=quiet, stderr=quiet) as probe:
+            return probe.wait(_PROBE_SECONDS) == 0
         return False
     finally:
         remove_tree(folder)

@@ -3,7 +3,7 @@
     python -I -S enter.py SPEC.json COMMAND...
 
 "mounts" puts a copy-on-write overlay on every folder, in a mount namespace of its own; a folder that cannot take one
-is read-only there. "landlock" only refuses writes, behind the redirection that overlay.py does inside Python.
+is read-only there. "landlock" only refuses writes, behind the redirection that is done inside Python.
 
 This file runs as a script, before the command and outside its environment, so it imports nothing of reprotrack.
 """
@@ -19,21 +19,43 @@ import signal
 import stat
 import struct
 import sys
-from typing import Any
+from typing import NamedTuple
 
 FAILED = 125  # the exit code when the shield could not be raised; the command has not started
+NOT_RAISED = "the shield could not be raised"
 
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
-_MOUNT_SETATTR, _AT_CWD, _READ_ONLY = 442, -100, 1
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38
+# From the kernel's headers, under the names that they have there.
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_AT_FDCWD = -100
+_MOUNT_ATTR_RDONLY = 1
+_PR_SET_NO_NEW_PRIVS = 38
+_SYS_MOUNT_SETATTR = 442
+_SYS_LANDLOCK_CREATE_RULESET = 444
+_SYS_LANDLOCK_ADD_RULE = 445
+_SYS_LANDLOCK_RESTRICT_SELF = 446
+_LANDLOCK_CREATE_RULESET_VERSION = 1
+_LANDLOCK_RULE_PATH_BENEATH = 1
+
 _LANDLOCK_WRITES = 0x7FF2  # write, remove, make, move and truncate
+_LANDLOCK_WITH_TRUNCATION = 3  # the first version that can refuse it
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _SOCKET_FOLDER = "/run"  # an overlay would cut the sockets in it off from their servers
 _MOST_OVERLAYS = 256  # in one folder
 
 
+class ShieldSpec(NamedTuple):
+    kind: str  # "mounts" or "landlock"
+    layers: str  # the folder that takes the trial's writes
+    open_folders: list[str]  # where writes are real
+    files: list[tuple[str, str | None, bool]]  # to put into the overlays: the arguments of `_place`
+
+
 def _call(function: str, *args: int | bytes | None) -> int:
+    """Calls the C library. Raises OSError."""
     arguments = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
     result = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
     if result < 0:
@@ -45,6 +67,10 @@ def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def _within_any(path: str, folders: list[str]) -> bool:
+    return any(_within(path, folder) for folder in folders)
+
+
 def _handle(path: str) -> str:
     """A name for the folder as it is now, which stays valid under later mounts and needs no quoting."""
     return f"/proc/self/fd/{os.open(path, os.O_PATH | os.O_DIRECTORY)}"
@@ -53,19 +79,20 @@ def _handle(path: str) -> str:
 def _own_namespace() -> None:
     user, group = os.geteuid(), os.getegid()
     try:
-        _call("unshare", _NEW_MOUNTS)
-    except PermissionError:
-        _call("unshare", _NEW_MOUNTS | _NEW_USER)
+        _call("unshare", _CLONE_NEWNS)
+    except PermissionError:  # an ordinary user may do it within a user namespace, mapped to itself
+        _call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
-    _call("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
+    _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
 
 
 def _mount_points() -> set[str]:
     with open("/proc/self/mountinfo", "rb") as file:
         points = [line.split()[4] for line in file]
-    return {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), point)) for point in points}
+    octal_escape = re.compile(rb"\\([0-7]{3})")  # of a space, for one
+    return {os.fsdecode(octal_escape.sub(lambda match: bytes([int(match[1], 8)]), point)) for point in points}
 
 
 def _overlay_roots(folder: str, points: set[str]) -> list[str]:
@@ -78,6 +105,7 @@ def _overlay_roots(folder: str, points: set[str]) -> list[str]:
 
 
 def _subfolders(folder: str) -> list[str]:
+    """Empty if they cannot be listed or are too many. Without overlays, the folder is then read-only."""
     try:
         found = [entry.path for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)]
     except OSError:
@@ -86,6 +114,7 @@ def _subfolders(folder: str) -> list[str]:
 
 
 def _overlay(folder: str, layer: str) -> bool:
+    """False if the folder does not take one."""
     try:
         if os.statvfs(folder).f_flag & os.ST_RDONLY:
             return False
@@ -100,66 +129,80 @@ def _overlay(folder: str, layer: str) -> bool:
 
 
 def _make_read_only(point: str) -> None:
-    settings = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
+    settings = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
     try:
-        _call("syscall", _MOUNT_SETATTR, _AT_CWD, os.fsencode(point), 0, settings, len(settings))
+        _call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(point), 0, settings, len(settings))
     except OSError:
         if os.path.ismount(point):  # otherwise it is covered by another mount, or out of this user's reach
             raise
 
 
-def _raise_mounts(spec: dict[str, Any]) -> None:
+def _raise_mounts(spec: ShieldSpec) -> None:
     cwd = os.getcwd()
     _own_namespace()
     points = _mount_points()
-    layers, shared = _handle(spec["layers"]), _handle(spec["shared"])
+    layers = _handle(spec.layers)
+    open_folders = {folder: _handle(folder) for folder in spec.open_folders}
     roots = [*_overlay_roots("/", points), *_subfolders("/dev/shm")]
     covered = [root for number, root in enumerate(roots) if _overlay(root, f"{layers}/{number}")]
-    _call("mount", shared.encode(), os.fsencode(spec["shared"]), None, _BIND, None)
+    for folder, handle in open_folders.items():
+        _call("mount", handle.encode(), os.fsencode(folder), None, _MS_BIND, None)
     for point in points:
-        if not any(_within(point, folder) for folder in (*_KERNEL_FOLDERS, *covered)):
+        if not _within_any(point, [*_KERNEL_FOLDERS, *covered]):
             _make_read_only(point)
     os.chdir(cwd)  # the old working folder lies under the overlay
 
     def require_cover(path: str) -> None:
         real = os.path.realpath(path)
-        if _within(real, spec["shared"]) or not any(_within(real, root) for root in covered):
+        if _within_any(real, spec.open_folders) or not _within_any(real, covered):
             raise OSError(f"no overlay covers {path}")
 
     require_cover(cwd)
     os.utime(cwd)  # fails where the namespace cannot express the owner of a folder on the way
-    for target, source, link in spec["files"]:
+    for target, source, link in spec.files:
         require_cover(os.path.dirname(target))
         _place(target, source, link)
 
 
 def _place(target: str, source: str | None, link: bool) -> None:
+    """Makes `target` a copy of `source`, or a link to it. None takes it away."""
     if os.path.isdir(target) and not os.path.islink(target):
         shutil.rmtree(target)
     elif os.path.lexists(target):
         os.unlink(target)
-    if source is not None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        (os.symlink if link else shutil.copy)(source, target)
+    if source is None:
+        return
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    if link:
+        os.symlink(source, target)
+    else:
+        shutil.copy(source, target)
 
 
-def _raise_landlock(spec: dict[str, Any]) -> None:
-    if _call("syscall", _CREATE_RULESET, None, 0, 1) < 3:
+def _raise_landlock(spec: ShieldSpec) -> None:
+    version = _call("syscall", _SYS_LANDLOCK_CREATE_RULESET, None, 0, _LANDLOCK_CREATE_RULESET_VERSION)
+    if version < _LANDLOCK_WITH_TRUNCATION:
         raise OSError("this kernel's Landlock cannot refuse truncation")
-    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("Q", _LANDLOCK_WRITES), 8, 0)
-    for folder in filter(os.path.isdir, (spec["layers"], *spec["open"])):
-        _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", _LANDLOCK_WRITES, os.open(folder, os.O_PATH)), 0)
-    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    refused = struct.pack("Q", _LANDLOCK_WRITES)
+    ruleset = _call("syscall", _SYS_LANDLOCK_CREATE_RULESET, refused, len(refused), 0)
+    for folder in filter(os.path.isdir, (spec.layers, *spec.open_folders)):
+        allowed = struct.pack("=Qi", _LANDLOCK_WRITES, os.open(folder, os.O_PATH))
+        _call("syscall", _SYS_LANDLOCK_ADD_RULE, ruleset, _LANDLOCK_RULE_PATH_BENEATH, allowed, 0)
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("syscall", _SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
 def main(spec_path: str, *command: str) -> int:
+    """Without a command it only finds out whether the shield can be raised."""
     with open(spec_path, encoding="utf-8") as file:
-        spec = json.load(file)
+        spec = ShieldSpec(**json.load(file))
     try:
-        {"mounts": _raise_mounts, "landlock": _raise_landlock}[spec["kind"]](spec)
+        if spec.kind == "mounts":
+            _raise_mounts(spec)
+        else:
+            _raise_landlock(spec)
     except (OSError, AttributeError) as error:  # AttributeError: this system's C library has no such call
-        sys.stderr.write(f"the shield could not be raised: {error}\n")
+        sys.stderr.write(f"{NOT_RAISED}: {error}\n")
         return FAILED
     if not command:
         return 0

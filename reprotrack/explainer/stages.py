@@ -1,0 +1,352 @@
+"""Decides which trials to run, in which order, and what they prove."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reprotrack.diff.compare import compare_records
+from reprotrack.diff.divergence import first_divergence
+from reprotrack.explainer.direction import Direction
+from reprotrack.explainer.findings import Findings
+from reprotrack.explainer.noise import Disagreement, changed_seeds
+from reprotrack.explainer.operators import Replay, Replayed, Traced, find_operator
+from reprotrack.explainer.positions import Position, Reach
+from reprotrack.explainer.remedies import RemedyOracle, describe_noise
+from reprotrack.explainer.search import NO_KNOBS, Knobs, Search, SearchLog, SearchResult, Tier
+from reprotrack.explainer.timeline import Timeline
+from reprotrack.observed.trial.orders import TraceOptions
+from reprotrack.results.comparison import Comparison, Divergence, Side, Suspect
+from reprotrack.results.explanation import Outcome
+from reprotrack.schema.record import Record
+from reprotrack.trials.knob_set import KnobSet
+from reprotrack.trials.knobs import Depth
+from reprotrack.trials.runner import OutOfBudget, TrialRequest, TrialRunner
+
+_CHEAP_SECONDS = 15.0  # of further steps: less than a few more processes take to start
+_MOST_REPAIRS = 3
+_DRAWS_FOR_RARE_NOISE = 5
+_DRAWS_FOR_A_SURPRISE = 2
+# The facts that can change on this machine between a run and its rerun.
+_DRIFTING = ("file.", "code.", "lib.", "package.", "python.", "gpu.", "cpu.")
+
+
+class Explainer:
+    """Proves why two runs differ by rerunning the candidate, in stages. Each stage can end the proof.
+
+    1. Control. The candidate, unchanged, must repeat its own record past the point where the runs part. If it does not,
+       repeats tell noise from a machine that has changed since.
+    2. Search. Knobs are set back until a trial matches the baseline. That trial's own record must show them.
+    3. The other direction. With everything but the causes set back, a trial must give the candidate. Further knobs that
+       this takes act only together with the causes.
+    4. Challenge. A surprising cause must hold under other draws too.
+    5. Details: the remedies for noise, and the operator. The outcome does not wait for them.
+
+    Invariants:
+    - "confirmed" takes a trial that matched the baseline up to the horizon, and a control that did not.
+    - "nondeterministic" takes trials that contradict each other, or a seed that a rerun shows to change.
+    - Noise after the first divergence moves the horizon back; it does not hide the cause of that divergence.
+    - Any trial can raise OutOfBudget or KeyboardInterrupt, so a finding is written down only once it is proved.
+
+    The two runs number the digests of a step differently, so each direction has its own timeline. Ends of steps mean
+    the same in both.
+    """
+
+    def __init__(self, comparison: Comparison, knob_set: KnobSet, runner: TrialRunner, steps: int | None) -> None:
+        """With `steps`, only so many have to match."""
+        self._comparison = comparison
+        self._knob_set = knob_set
+        self._runner = runner
+        self._baseline, self._candidate = knob_set.baseline, knob_set.candidate
+        baselines = Timeline(self._baseline, self._candidate)
+        self._candidates = Timeline(self._candidate, self._baseline)
+
+        self._first_step = Position.end_of(baselines.first.step)
+        self._end = baselines.end
+        if steps:
+            self._end = min(self._end, Position.end_of(steps - 1))
+        whole_seconds = baselines.seconds(self._end)
+        # Half the time must be left for all the other trials. Otherwise a cause is found, but not confirmed.
+        self._affordable = 2 * whole_seconds < runner.seconds_left
+        self._limit = self._end if self._affordable else self._first_step
+
+        self._forward = Direction(runner, knob_set, baselines, self._limit, tiers=self._tiers)
+        self._control = Direction(runner, knob_set, self._candidates, self._end, start=NO_KNOBS)
+        self._findings = Findings(
+            common_end=baselines.end,
+            end=self._end,
+            whole_seconds=whole_seconds,
+            horizon=self._limit,
+            search=SearchLog.diverging_at(baselines.first),
+            reruns=self._forward.reruns,
+        )
+
+    def run(self, *, operators: bool) -> Findings:
+        """A spent budget and Ctrl-C give what is known by then."""
+        findings = self._findings
+        uses_torch = any(name.partition("@")[0] == "package.torch" for name in self._candidate.facts)
+        try:
+            self._run_stages(operators=operators and uses_torch)
+        except OutOfBudget as limit:
+            findings.cut_short = str(limit)
+        except KeyboardInterrupt:
+            findings.cut_short = "it was interrupted"
+            findings.interrupted = True
+        findings.horizon = self._forward.horizon
+        findings.horizon_is_noise = self._forward.noise is not None
+        findings.trials = tuple(self._runner.trials)
+        findings.refusals = tuple(self._runner.refusals)
+        return findings
+
+    def _run_stages(self, *, operators: bool) -> None:
+        findings = self._findings
+        control = self._run_control()
+        if control.passes(self._candidates.first):
+            findings.outcome = self._prove_cause()
+        else:
+            findings.outcome = self._diagnose_control(control)
+        if operators and findings.forward and findings.outcome in ("confirmed", "out_of_budget"):
+            self._trace_cause(findings.forward.knobs)
+        if findings.noise and findings.outcome == "nondeterministic":
+            remedies = self._find_remedies(findings.noise)
+            kind = describe_noise(findings.noise, self._knob_set.base, remedies).kind
+            if operators and kind in ("kernel", "unknown"):
+                self._trace_noise(findings.noise)
+
+    def _cheaply_beyond(self, position: Position, limit: Position) -> Position:
+        """`limit` if getting there takes little longer than to `position`, else the end of that step."""
+        if self._candidates.seconds(limit) - self._candidates.seconds(position) <= _CHEAP_SECONDS:
+            return limit
+        return min(limit, Position.end_of(position.step))
+
+    # 1. The control.
+
+    def _run_control(self) -> Reach:
+        """Tries again for as long as something can be repaired, or another shield may let the script run."""
+        repairs = 0
+        while True:
+            reach = self._control.trial(NO_KNOBS, self._first_step, "control")
+            rerun = self._control.reruns[NO_KNOBS]
+            self._findings.control = reach
+            self._findings.reruns[NO_KNOBS] = rerun
+            if reach.passes(self._candidates.first):
+                return reach
+            if repairs < _MOST_REPAIRS and self._knob_set.repair(rerun.record, rerun.error):
+                repairs += 1
+            elif not (reach.crashed and self._runner.launcher.change_shield(rerun.error)):
+                return reach
+
+    def _diagnose_control(self, reach: Reach) -> Outcome:
+        """The control does not repeat the candidate: is that noise, or has something changed since?"""
+        findings = self._findings
+        control = findings.record_with(NO_KNOBS)
+        if reach.crashed or control is None:
+            return "not_reproduced"
+        findings.drift = self._drift(control)
+        noise = self._control.repeat(NO_KNOBS, Position.end_of(reach.position.step), draws=1)
+        if findings.drift:
+            # Noise that starts later than the control's divergence does not account for it.
+            if noise and noise.position_in(self._candidates) <= reach.position:
+                findings.noise = noise
+        elif noise:
+            findings.noise = noise
+        else:  # rare noise takes more steps or more draws to show
+            goal = self._cheaply_beyond(reach.position, self._end)
+            findings.noise = self._control.repeat(NO_KNOBS, goal, draws=_DRAWS_FOR_RARE_NOISE)
+            if findings.noise is None:
+                seeds = changed_seeds(self._candidate, control)
+                findings.changed_seeds = [name for name in seeds if self._candidate.facts[name].value != "unseeded"]
+        if findings.noise or findings.changed_seeds:
+            return "nondeterministic"
+        return "not_reproduced"
+
+    def _drift(self, control: Record) -> list[Suspect]:
+        """What has changed since the candidate ran. A trial that stopped early lacks facts, so a lack is no change."""
+        return [
+            suspect
+            for suspect in compare_records(self._candidate, control).suspects
+            if suspect.id.startswith(_DRIFTING) and None not in (suspect.baseline, suspect.candidate)
+        ]
+
+    # 2. The search.
+
+    def _prove_cause(self) -> Outcome:
+        findings = self._findings
+        forward = self._search(self._forward, findings.search, NO_KNOBS)
+        findings.forward = forward
+        findings.noise = self._forward.noise
+        if not forward.complete:
+            return "unexplained"
+        if not forward.knobs:  # the horizon has moved back before the first divergence
+            return "nondeterministic"
+        matching = findings.record_with(forward.knobs)
+        assert matching
+        findings.unshown = [name for name in forward.acting if not self._knob_set.shows_baseline(name, matching)]
+        if findings.unshown:
+            return "unexplained"
+        if objection := self._search_back(forward, matching):
+            return objection
+        if self._is_surprising(forward.knobs) and self._is_noise(self._forward, forward.knobs, _DRAWS_FOR_A_SURPRISE):
+            return "nondeterministic"
+        if not self._affordable:
+            return "out_of_budget"
+        return "confirmed"
+
+    def _search(self, direction: Direction, log: SearchLog, start: Knobs) -> SearchResult:
+        """A divergence that no knob removes may yet be noise that the first draws did not show."""
+        result = Search(direction, log).run(start)
+        stuck = log.reaches[result.knobs]
+        if result.complete or stuck.crashed:
+            return result
+        knobs = log.widest if direction is self._forward else result.knobs
+        goal = self._cheaply_beyond(stuck.position, direction.horizon)
+        if self._knob_set.untestable(self._comparison.suspects, self._findings.search.breaking):
+            direction.repeat(knobs, goal, draws=1)  # one of those is the likelier cause
+        elif noise := direction.repeat(knobs, goal, draws=_DRAWS_FOR_RARE_NOISE):
+            # Nothing else is left to blame, so the noise counts even if these draws showed it only later.
+            direction.noise = direction.noise or noise
+            direction.horizon = min(direction.horizon, stuck.position.just_before())
+        if stuck.passes(direction.horizon):
+            return Search(direction, log).run(start)
+        return result
+
+    def _tiers(self, found: Knobs) -> Iterator[Tier]:
+        """One for each depth. Below the roots, only the knobs that the trials so far have not brought back anyway."""
+        likeliest = self._likeliest_depth()
+        yield Tier(self._knob_set.at_depth(Depth.ROOT), likely=likeliest == Depth.ROOT or bool(found))
+
+        files = self._knob_set.at_depth(Depth.PRESENCE)
+        # A trial may have crashed for want of such a file, whatever the others show.
+        if not any(reach.crashed for reach in self._findings.search.reaches.values()):
+            files = self._not_yet_back(files)
+        yield Tier(files, likely=likeliest == Depth.PRESENCE)
+
+        yield Tier(self._not_yet_back(self._knob_set.at_depth(Depth.FORCED)), likely=likeliest == Depth.FORCED)
+
+    def _likeliest_depth(self) -> Depth | None:
+        if not self._comparison.suspects:
+            return None
+        leader = self._comparison.suspects[0].id
+        if leader in self._knob_set.knobs:
+            return self._knob_set.knobs[leader].depth
+        if leader.startswith("module."):  # another file shadows the module, and that file is the knob
+            return Depth.PRESENCE
+        return None
+
+    def _not_yet_back(self, names: list[str]) -> list[str]:
+        widest = self._findings.record_with(self._findings.search.widest)
+        return [name for name in names if not self._knob_set.shows_baseline(name, widest)]
+
+    # 3. The other direction.
+
+    def _search_back(self, forward: SearchResult, matching: Record) -> Outcome | None:
+        """Returns an outcome if this direction speaks against the causes."""
+        findings, parting = self._findings, self._candidates.first
+        others = self._knobs_of_a_whole_baseline(matching)
+        direction = Direction(
+            self._runner,
+            self._knob_set,
+            self._candidates,
+            self._horizon_back(forward),
+            tiers=lambda found: [Tier(others)],
+            start=forward.knobs.union(others),
+        )
+        log = SearchLog()
+        reverse = self._search(direction, log, forward.knobs)
+        if direction.horizon < parting:
+            findings.noise = direction.noise
+            return "nondeterministic"
+        findings.noise = findings.noise or direction.noise
+        if reverse.complete:
+            findings.reverse = reverse
+            return None
+        reach = log.reaches[forward.knobs]
+        if not reach.passes(parting):
+            return "unexplained"
+        findings.notes.append(f"From step {reach.position.step} on, no rerun reproduces the candidate's record.")
+        return None
+
+    def _knobs_of_a_whole_baseline(self, matching: Record) -> list[str]:
+        """Forced knobs stay out: they would override the root whose effect is being tested."""
+        names = []
+        for name, knob in self._knob_set.knobs.items():
+            if knob.depth == Depth.FORCED or name in self._findings.search.breaking:
+                continue
+            if knob.depth == Depth.ROOT or not self._knob_set.shows_baseline(name, matching):
+                names.append(name)
+        return names
+
+    def _horizon_back(self, forward: SearchResult) -> Position:
+        """Far enough for every cause to act, and short of known noise."""
+        last_to_act = max(reach.position for reach in forward.without.values())
+        horizon = self._cheaply_beyond(last_to_act, self._limit)
+        if noise := self._forward.noise:
+            horizon = min(horizon, noise.position_in(self._candidates).just_before())
+            horizon = max(horizon, self._candidates.first)
+        return horizon
+
+    # 4. The challenge.
+
+    def _is_surprising(self, causes: Knobs) -> bool:
+        """Whether a cause looked harmless, or needs another to act."""
+        reverse = self._findings.reverse
+        if reverse and reverse.acting != causes:
+            return True
+        return any(harmless.id in causes for harmless in self._comparison.folded)
+
+    def _is_noise(self, direction: Direction, knobs: Knobs, draws: int) -> bool:
+        """Whether repeats of a trial disagree no later than the runs do."""
+        noise = direction.repeat(knobs, self._first_step, draws=draws)
+        if noise is None or noise.position_in(direction.timeline) > direction.timeline.first:
+            return False
+        self._findings.noise = noise
+        return True
+
+    # 5. The details.
+
+    def _find_remedies(self, noise: Disagreement) -> Knobs:
+        start = noise.position_in(self._candidates)
+        horizon = max(self._cheaply_beyond(start, self._end), Position.end_of(start.step))
+        recipe = self._knob_set.recipe(noise.set_back)
+        remedies = RemedyOracle(self._runner, recipe, noise, self._candidates, horizon).search()
+        self._findings.remedies = remedies.knobs
+        if remedies.knobs and not remedies.complete:
+            self._findings.notes.append("With these remedies reruns agree for longer, but not to the end.")
+        return remedies.knobs
+
+    def _trace_cause(self, causes: Knobs) -> None:
+        trials = {"baseline": (self._forward, causes), "candidate": (self._control, NO_KNOBS)}
+
+        def replay(side: Side, options: TraceOptions) -> Replayed:
+            direction, knobs = trials[side]
+            return direction.replay(knobs, self._first_step, options)
+
+        at = first_divergence(self._baseline, self._candidate)
+        assert at
+        traced = self._find_operator(at, replay)
+        self._findings.traced = traced
+        if traced.changed_sides:  # that may have been noise, and not the tracing
+            direction, knobs = trials["candidate" if "candidate" in traced.changed_sides else "baseline"]
+            if self._is_noise(direction, knobs, draws=1):
+                self._findings.outcome = "nondeterministic"
+                self._findings.traced = None
+
+    def _trace_noise(self, noise: Disagreement) -> None:
+        """The two sides are the two draws that disagreed."""
+        draws = dict(zip(("baseline", "candidate"), noise.draws, strict=True))
+        request = TrialRequest("operator", noise.side, (), self._candidates.stop_after(Position.end_of(noise.at.step)))
+
+        def replay(side: Side, options: TraceOptions) -> Replayed:
+            recipe = replace(self._knob_set.recipe(noise.set_back), trace=options, draw=draws[side])
+            rerun = self._runner.run(recipe, request, describe=lambda rerun: rerun.error or "traced")
+            return Replayed(side, rerun.folder)
+
+        traced = self._find_operator(noise.at, replay)
+        if traced.operator is None:
+            why = "the traced reruns agree. Tracing waits for each operator, which can hide a race."
+            traced = Traced(None, (f"No operator is named: {why}",))
+        self._findings.traced = traced
+
+    def _find_operator(self, at: Divergence, replay: Replay) -> Traced:
+        # Before its recording starts, one of several processes cannot know whether it is the one to trace.
+        return find_operator(at, replay, self._knob_set.base.cwd, may_start_early=len(self._candidate.traces) == 1)

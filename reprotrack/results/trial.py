@@ -1,0 +1,49 @@
+"""What every search by reruns is allowed, asks the user, and reports while it works."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reprotrack.results.comparison import Side
+
+Purpose = Literal["control", "search", "reverse", "remedy", "operator"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Every rerun counts, those for the operator included."""
+
+    trials: int = 40
+    seconds: float = 3600.0
+    trial_seconds: float | None = None  # by default ten times what the recorded runs took, and at least five minutes
+    steps: int | None = None  # only this many steps have to match; by default all that both runs have
+
+
+DEFAULT_BUDGET = Budget()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """All that any trial may run or set, for the user to accept. Secrets appear as the record spells them."""
+
+    cwd: str
+    commands: tuple[tuple[str, ...], ...]  # the candidate's, then the baseline's if it is another
+    variables: tuple[tuple[str, str], ...]  # name and value, where this shell does not already have that value
+    files: tuple[tuple[str, str], ...]  # the path that a trial sees, and the copy that it reads in its place
+    settings: tuple[str, ...]  # what is set or imported inside the process
+    unshielded: str  # what trials can still change
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One rerun. It is public as JSON, field for field."""
+
+    number: int
+    purpose: Purpose
+    side: Side  # the run that was rebuilt
+    changes: tuple[str, ...]  # the facts set to the other side's values, or the remedies applied
+    stop_after: int | None  # None for a whole run
+    result: str  # in words; empty while it runs
+    seconds: float = 0.0

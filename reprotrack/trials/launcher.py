@@ -1,0 +1,182 @@
+"""Runs one trial in a fresh process behind a shield, and reads what it left."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from reprotrack.diff.divergence import first_divergence
+from reprotrack.errors import ReprotrackError, swallowed, swallowing
+from reprotrack.facts.redact import redact_text, restore_command, restore_text
+from reprotrack.launch.recorded_command import Launch
+from reprotrack.observed.plan import Plan
+from reprotrack.observed.trial import extension
+from reprotrack.observed.trial.orders import STOP_FILE, Orders, read_refusal, write_orders
+from reprotrack.results.trial import Trial
+from reprotrack.schema.record import Record, open_record
+from reprotrack.schema.run import RunInfo, write_run
+from reprotrack.text import last_lines_of
+from reprotrack.trials.recipe import Recipe
+from reprotrack.trials.scratch import remove_tree
+from reprotrack.trials.shield import enter
+from reprotrack.trials.shield.choice import PreparedShield, Shield, may_be_the_shields_fault, prepare, shared_folder
+
+_LEAST_PATIENCE = 300.0
+_SEARCHED_LINES = 200  # of a failed trial's output, for its error
+_ERROR_LENGTH = 400
+
+
+@dataclass(frozen=True)
+class Rerun:
+    record: Record | None  # None if it left none that can be trusted
+    folder: Path  # what our code inside it wrote
+    error: str = ""  # why it did not finish
+    refused: bool = False  # it was we who ended it, since a shield or a knob could not be set up
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.record is not None and any(note.slug == "stopped-early" for note in self.record.notes)
+
+
+class Launcher(Protocol):
+    def launch(self, recipe: Recipe, trial: Trial, follow: Record | None, seconds_left: float) -> Rerun:
+        """A failure of the script is no error here: the Rerun tells it."""
+
+    def change_shield(self, error: str) -> bool:
+        """Moves on to the next shield that the user was shown, if there is one and `error` may be this one's fault."""
+
+
+def patience_for(*runs: RunInfo) -> float:
+    """The seconds after which a rerun of these is taken to hang."""
+    longest = max((run.ended or run.started) - run.started for run in runs)
+    return max(_LEAST_PATIENCE, 10 * longest)
+
+
+class TrialLauncher:
+    """Each trial has a folder in `scratch`. None of its processes outlives `launch`."""
+
+    def __init__(
+        self, scratch: Path, recorded: RunInfo, shields: Sequence[Shield], environ: Mapping[str, str], patience: float
+    ) -> None:
+        """Trials are recorded as `recorded` was, and behind the first of `shields`."""
+        self._scratch = scratch
+        self._recorded = recorded
+        self._shields = list(shields)
+        self._environ = environ
+        self._patience = patience
+
+    def change_shield(self, error: str) -> bool:
+        if len(self._shields) < 2 or not may_be_the_shields_fault(error):
+            return False
+        del self._shields[0]
+        return True
+
+    def launch(self, recipe: Recipe, trial: Trial, follow: Record | None, seconds_left: float) -> Rerun:
+        folder = self._scratch / str(trial.number)
+        shared, log = shared_folder(folder), folder / "log"
+        try:
+            shield = prepare(self._shields[0], folder, recipe)
+        except OSError as error:
+            swallowed(error)
+            return Rerun(None, shared, f"{enter.NOT_RAISED}: {error}", refused=True)
+        try:
+            launch = self._prepare_launch(recipe, trial, shield, shared)
+            with log.open("wb") as output, _stopping_at_divergence(shared, follow):
+                info = launch.run_contained(output, min(self._patience, seconds_left))
+        except (ReprotrackError, OSError, ValueError) as error:
+            swallowed(error)
+            return Rerun(None, shared, redact_text(str(error)))
+        finally:
+            remove_tree(shield.layers)
+        # A worker may have been refused while the script went on without it, so the exit code does not tell.
+        if refusal := read_refusal(shared):
+            return Rerun(None, shared, refusal, refused=True)
+        error_text = _failure(info, log)
+        return Rerun(_open_if_whole(launch.folder), shared, error_text, error_text.startswith(enter.NOT_RAISED))
+
+    def _prepare_launch(self, recipe: Recipe, trial: Trial, shield: PreparedShield, shared: Path) -> Launch:
+        orders = Orders(
+            overlay=shield.overlay,
+            settings=recipe.settings,
+            imports=recipe.imports,
+            listings=recipe.listings,
+            draw=recipe.draw,
+            remedies=recipe.remedies,
+            hide_hash_seed=recipe.random_hash,
+            trace=recipe.trace,
+        )
+        write_orders(shared, orders)
+        plan = Plan(
+            out=str(shared / "run"),
+            name=f"trial-{trial.number}",
+            level=self._recorded.level,
+            keep_bytes=0,
+            stop_after=trial.stop_after,
+            only_block=None if self._recorded.entry == "run" else self._recorded.ordinal,
+            extension=extension.__name__,
+            extension_argument=str(shared),
+        )
+        command = [*shield.prefix, *restore_command(recipe.command, self._environ)]
+        launch = Launch(command, plan, env=self._variables(recipe, shield), cwd=recipe.cwd)
+        # The trial's facts must describe the user's command, not the shield's words before it.
+        launch.info = replace(launch.info, command=recipe.command)
+        write_run(launch.folder, launch.info)
+        return launch
+
+    def _variables(self, recipe: Recipe, shield: PreparedShield) -> dict[str, str]:
+        variables = {**self._environ, **shield.variables}
+        for name, value in recipe.variables.items():
+            variables.pop(name, None)
+            if value is not None:
+                variables[name] = restore_text(value, self._environ)
+        if recipe.random_hash:
+            variables["PYTHONHASHSEED"] = str(recipe.draw)
+        variables["PWD"] = recipe.cwd
+        return variables
+
+
+def _open_if_whole(folder: Path) -> Record | None:
+    with swallowing(ReprotrackError):
+        return open_record(folder)
+    return None
+
+
+def _failure(info: RunInfo, log: Path) -> str:
+    """One line. A launcher such as torchrun prints much after the script's own error, so that is looked for."""
+    if info.status == "finished":
+        return ""
+    lines = [line.strip() for line in last_lines_of(log, _SEARCHED_LINES)]
+    errors = [line for line in lines if "error" in line.partition(" ")[0].lower()]
+    telling = errors or lines or [f"exit code {info.exit_code}"]
+    return redact_text(info.error or telling[-1])[:_ERROR_LENGTH]
+
+
+@contextmanager
+def _stopping_at_divergence(shared: Path, follow: Record | None) -> Iterator[None]:
+    """Ranks would not all stop at the same step, so only a single process is stopped."""
+    if follow is None or len(follow.traces) > 1:
+        yield
+        return
+    done = threading.Event()
+    started = time.monotonic()
+
+    def watch() -> None:
+        # Each look reads the whole trace, so the looks get rarer as it grows.
+        while not done.wait(max(0.5, (time.monotonic() - started) / 10)):
+            with swallowing(ReprotrackError, OSError):
+                if first_divergence(follow, open_record(shared / "run")):
+                    (shared / STOP_FILE).touch()
+                    return
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
