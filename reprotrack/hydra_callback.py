@@ -1,4 +1,8 @@
-"""The Hydra callback behind `+reprotrack=on`: one record for each job."""
+"""The Hydra callback behind `+reprotrack=on`: one record for each job.
+
+Options travel as text among the job's own overrides, where a sweep can vary them and every launcher carries them to
+its workers. The plugin keeps them out of composition, `attach` puts them back, and `Reprotrack` reads them in each job.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,20 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from hydra.core import utils as hydra_jobs
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowed
 from reprotrack.observed import observer
+from reprotrack.observed.hydra_compat import HydraNames, error_of, plain_copy, quoted, refusal
 from reprotrack.observed.messages import describe, not_recording, say
+from reprotrack.observed.patching import MissingName
 from reprotrack.observed.plan import Plan, parse_size
 from reprotrack.observed.script_api import Recording
 from reprotrack.observed.session import own_command
@@ -28,40 +32,96 @@ from reprotrack.schema.run import DEFAULT_KEEP_BYTES
 _OPTIONS = ("name", "baseline", "out", "level", "keep", "mlflow")
 _SWITCH = ""  # the key of `+reprotrack=on` among the options
 _TRUTH = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
-_OVERRIDE = re.compile(r"\+{0,2}reprotrack(?:\.([^=]*))?=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"\+{0,2}reprotrack(?:\.(?P<option>[^=]*))?=(?P<value>.*)", re.DOTALL)
 _SWEEP_ONLY = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode)\b")
+_FLAGS_WITH_VALUE = ("-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir")
 
-_job: Recording | None = None
-
-
-def _values(text: str, *, sweep: bool) -> list[str]:
-    """The text as typed. Hydra would read the run id 1234e5 as a float, and refuse the name `run(1)`."""
-    if text[:1] not in ("'", '"'):
-        return text.split(",") if sweep else [text]
-    try:
-        override = OverridesParser.create().parse_overrides([f"key={text}"])[0]
-    except HydraException:
-        raise ReprotrackError(f"the quotes in {text} do not match. Close them.", "bad-option") from None
-    return (
-        [str(value) for value in override.sweep_iterator()] if override.is_sweep_override() else [str(override.value())]
-    )
+_job: Recording | None = None  # the one that runs in this process
 
 
-def _options(overrides: list[str], *, sweep: bool = False) -> dict[str, list[str]]:
-    matches = filter(None, map(_OVERRIDE.fullmatch, overrides))
-    options = {match[1] or _SWITCH: _values(match[2], sweep=sweep) for match in matches}
-    for key in options.keys() - {_SWITCH, *_OPTIONS}:
-        close = "".join(f" Did you mean reprotrack.{name}?" for name in get_close_matches(key.lower(), _OPTIONS, 1))
-        raise ReprotrackError(
-            f"reprotrack.{key} is not an option.{close} There are: {', '.join(_OPTIONS)}.", "bad-option"
+class Reprotrack(Callback):
+    """To record every run of an app, name this class under `hydra.callbacks.reprotrack`, with any default options.
+
+    Launchers pickle it into their workers, so it holds nothing but text.
+    """
+
+    def __init__(self, **defaults: object) -> None:
+        with _ending_the_app():
+            _check_names(defaults)
+            _watch_job_exits()
+        self._defaults = {option: str(value) for option, value in defaults.items() if value is not None}
+        self._command = own_command()
+        self._swept: set[str] | None = None  # the options that differ between jobs; None outside a multirun
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """In a launcher's worker, where `__init__` does not run."""
+        vars(self).update(state)
+        with _ending_the_app():
+            _watch_job_exits()
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        options = _options_in(_task_overrides(config), sweep=True)
+        self._swept = {option for option, values in options.items() if len(values) > 1}
+        if self._command:
+            self._command = _without_sweep(self._command)
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        global _job
+        try:
+            with _ending_the_app():
+                recording = self._recording(config)
+                if recording is None:
+                    return
+                _job = recording.__enter__()
+            if observer.current and observer.current.witness:
+                observer.current.witness.set_hydra(config, config.hydra)
+        except Exception as error:
+            swallowed(error)
+            not_recording(describe(error))
+
+    def on_job_end(self, config: DictConfig, job_return: Any, **kwargs: Any) -> None:
+        _end_job(error_of(job_return))
+
+    def _recording(self, config: DictConfig) -> Recording | None:
+        """None for a job that is switched off."""
+        overrides = _task_overrides(config)
+        typed = {option: values[0] for option, values in _options_in(overrides, sweep=False).items()}
+        options = {option: text for option, text in (self._defaults | typed).items() if text not in ("", "null")}
+        if not _truth("+reprotrack", options.get(_SWITCH, "on")):
+            return None
+        command = self._command
+        if self._swept is not None:
+            _number_apart(options, self._swept, str(config.hydra.job.num))
+            if command:
+                command = [*command, *overrides, "hydra.mode=RUN"]
+        plan = Plan(
+            out=options.get("out"),
+            name=options.get("name"),
+            baseline=options.get("baseline"),
+            level=options.get("level", "default").lower(),
+            keep_bytes=parse_size(options.get("keep", DEFAULT_KEEP_BYTES)),
         )
-    return options
+        mlflow = _truth("reprotrack.mlflow", options.get("mlflow", "on"))
+        return Recording(plan, mlflow, "hydra", command, config.hydra.runtime.cwd)
 
 
-def _truth(key: str, text: object) -> bool:
-    if str(text).lower() not in _TRUTH:
-        raise ReprotrackError(f'{key} cannot be "{text}". Write on or off.', "bad-option")
-    return _TRUTH[str(text).lower()]
+def attach(config: DictConfig, overrides: list[str], *, from_shell: bool, sweep: bool) -> None:
+    """Called by the plugin with the overrides that it kept from Hydra. It touches only the `hydra` node."""
+    callbacks = config.hydra.callbacks
+    with _ending_the_app():
+        options = _options_in(overrides, sweep=sweep)
+        if _SWITCH not in options and "reprotrack" not in callbacks:
+            raise ReprotrackError(f"{overrides[0]} needs recording switched on. Add +reprotrack=on.", "bad-option")
+        switches = [_truth("+reprotrack", text) for text in options.get(_SWITCH, ["on"])]
+    if any(switches) and not from_shell:
+        not_recording("Hydra's compose() runs no job. Put the training inside `with reprotrack.record():`")
+    with open_dict(callbacks):
+        if not any(switches):
+            callbacks.pop("reprotrack", None)
+        elif "reprotrack" not in callbacks:
+            callbacks["reprotrack"] = {"_target_": f"{Reprotrack.__module__}.{Reprotrack.__name__}"}
+    for option, values in options.items():
+        config.hydra.overrides.task.append(_override(option, values))
 
 
 @contextlib.contextmanager
@@ -74,42 +134,14 @@ def _ending_the_app() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-def attach(config: DictConfig, overrides: list[str], *, from_shell: bool, sweep: bool) -> None:
-    """Called by the plugin with the overrides that it kept from Hydra. It touches only the `hydra` node."""
-    callbacks = config.hydra.callbacks
-    with _ending_the_app():
-        options = _options(overrides, sweep=sweep)
-        if _SWITCH not in options and "reprotrack" not in callbacks:
-            raise ReprotrackError(f"{overrides[0]} needs recording switched on. Add +reprotrack=on.", "bad-option")
-        on = any([_truth("+reprotrack", text) for text in options.get(_SWITCH, ["on"])])  # noqa: C419 (check them all)
-    if on and not from_shell:
-        not_recording("Hydra's compose() runs no job. Put the training inside `with reprotrack.record():`")
-    with open_dict(callbacks):
-        if not on:
-            callbacks.pop("reprotrack", None)
-        elif "reprotrack" not in callbacks:
-            callbacks["reprotrack"] = {"_target_": f"{__name__}.{Reprotrack.__name__}"}
-    # Back among the task's overrides, they are swept and reach each job. Quotes keep them text on the way.
-    for key, values in options.items():
-        quoted = (text if key == _SWITCH else QuotedString(text, Quote.single).with_quotes() for text in values)
-        config.hydra.overrides.task.append(f"{f'reprotrack.{key}' if key else '+reprotrack'}={','.join(quoted)}")
+# Jobs
 
 
-def _task_overrides(config: DictConfig) -> list[str]:
-    return [str(item) for item in OmegaConf.to_container(config.hydra.overrides.task, resolve=False) or ()]
-
-
-def _without_sweep(command: list[str]) -> list[str]:
-    """A multirun's command without its task overrides, and without whatever makes it a sweep."""
-    start = len(command) - len(sys.argv) + 1
-    kept, is_value = command[:start], False
-    for word in command[start:]:
-        is_override = not is_value and not word.startswith("-")
-        is_hydras = word.lstrip("+~").startswith(("hydra.", "hydra/")) and not _SWEEP_ONLY.match(word)
-        if word not in ("-m", "--multirun") and (is_hydras or not is_override):
-            kept.append(word)
-        is_value = word in ("-cp", "--config-path", "-cn", "--config-name", "-cd", "--config-dir")
-    return kept
+def _watch_job_exits() -> None:
+    try:
+        HydraNames().watch_job_exits(_end_job)
+    except MissingName as missing:
+        raise refusal(missing) from None
 
 
 def _end_job(error: BaseException | None) -> None:
@@ -119,80 +151,76 @@ def _end_job(error: BaseException | None) -> None:
         job.__exit__(None, error, None)
 
 
-class Reprotrack(Callback):
-    """To record every run of an app, name this class under `hydra.callbacks.reprotrack`, with any default options.
-
-    Launchers pickle it into their workers, so it holds nothing but text.
-    """
-
-    def __init__(self, **defaults: object) -> None:
-        with _ending_the_app():
-            given = _options([f"reprotrack.{key}=" for key in defaults])
-        self._defaults = {key: str(defaults[key]) for key in given if defaults[key] is not None}
-        self._command = own_command()
-        self._swept: set[str] | None = None  # the options that differ between jobs; None outside a multirun
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        self._swept = {key for key, values in _options(_task_overrides(config), sweep=True).items() if len(values) > 1}
-        self._command = self._command and _without_sweep(self._command)
-
-    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
-        global _job
-        try:
-            with _ending_the_app():
-                job = self._recording(config)
-                _job = job and job.__enter__()
-            if job and observer.current and observer.current.witness:
-                observer.current.witness.set_hydra(config, config.hydra)
-        except Exception as error:
-            not_recording(describe(error))
-
-    def on_job_end(self, config: DictConfig, job_return: Any, **kwargs: Any) -> None:
-        failed = job_return.status == hydra_jobs.JobStatus.FAILED
-        _end_job(job_return._return_value if failed else None)
-
-    def _recording(self, config: DictConfig) -> Recording | None:
-        overrides = _task_overrides(config)
-        typed = {key: values[0] for key, values in _options(overrides).items()}
-        options = {key: text for key, text in {**self._defaults, **typed}.items() if text not in ("", "null")}
-        if not _truth("+reprotrack", options.get(_SWITCH, "on")):
-            return None
-        command = self._command
-        if self._swept is not None:
-            number = str(config.hydra.job.num)
-            command = command and [*command, *overrides, "hydra.mode=RUN"]
-            if "name" in options and "name" not in self._swept:
-                options["name"] += f"-{number}"
-            if "out" in options and "out" not in self._swept:
-                options["out"] = os.path.join(options["out"], number)
-        plan = Plan(
-            out=options.get("out"),
-            name=options.get("name"),
-            baseline=options.get("baseline"),
-            level=options.get("level", "default").lower(),
-            keep_bytes=parse_size(options.get("keep", DEFAULT_KEEP_BYTES)),
-        )
-        mlflow = _truth("reprotrack.mlflow", options.get("mlflow", "on"))
-        return Recording(plan, mlflow, "hydra", command, config.hydra.runtime.cwd)
+def _number_apart(options: dict[str, str], swept: set[str], number: str) -> None:
+    """Gives each job of a multirun a name and a folder of its own, unless the sweep does."""
+    if "name" in options and "name" not in swept:
+        options["name"] += f"-{number}"
+    if "out" in options and "out" not in swept:
+        options["out"] = os.path.join(options["out"], number)
 
 
-def _watch_job_exits() -> None:
-    """`on_job_end` does not fire on `sys.exit` or Ctrl-C. The `env_override` around each job does see them."""
-    env_override = hydra_jobs.env_override
-
-    class Watched:
-        def __init__(self, env: dict[str, str]) -> None:
-            self._inner = env_override(env)
-
-        def __enter__(self) -> None:
-            self._inner.__enter__()
-
-        def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-            self._inner.__exit__(None, None, None)
-            if error is not None:
-                _end_job(error)
-
-    hydra_jobs.env_override = Watched  # type: ignore[assignment]
+def _without_sweep(command: list[str]) -> list[str]:
+    """A multirun's command without its task overrides, and without whatever makes it a sweep."""
+    first_argument = len(command) - len(sys.argv) + 1
+    kept = command[:first_argument]
+    previous = ""
+    for word in command[first_argument:]:
+        is_override = not word.startswith("-") and previous not in _FLAGS_WITH_VALUE
+        configures_job = word.lstrip("+~").startswith(("hydra.", "hydra/")) and not _SWEEP_ONLY.match(word)
+        if word not in ("-m", "--multirun") and (configures_job or not is_override):
+            kept.append(word)
+        previous = word
+    return kept
 
 
-_watch_job_exits()
+# Options
+
+
+def _task_overrides(config: DictConfig) -> list[str]:
+    return [str(override) for override in plain_copy(config.hydra.overrides.task)]
+
+
+def _options_in(overrides: list[str], *, sweep: bool) -> dict[str, list[str]]:
+    """Option: its values, of which only a sweep has several."""
+    options = {}
+    for override in overrides:
+        if match := _OVERRIDE.fullmatch(override):
+            options[match["option"] or _SWITCH] = _values(match["value"], sweep=sweep)
+    _check_names(options)
+    return options
+
+
+def _override(option: str, values: list[str]) -> str:
+    """The way back from `_options_in`. Quotes keep the values text while a sweeper handles them."""
+    if option == _SWITCH:
+        return f"+reprotrack={','.join(values)}"
+    return f"reprotrack.{option}={','.join(map(quoted, values))}"
+
+
+def _values(text: str, *, sweep: bool) -> list[str]:
+    """The text as typed. Hydra would read the run id 1234e5 as a float, and refuse the name `run(1)`."""
+    if not text.startswith(("'", '"')):
+        return text.split(",") if sweep else [text]
+    try:
+        override = OverridesParser.create().parse_overrides([f"key={text}"])[0]
+    except HydraException:
+        raise ReprotrackError(f"the quotes in {text} do not match. Close them.", "bad-option") from None
+    if override.is_sweep_override():
+        return [str(value) for value in override.sweep_iterator()]
+    return [str(override.value())]
+
+
+def _check_names(options: Iterable[str]) -> None:
+    for option in options:
+        if option not in (_SWITCH, *_OPTIONS):
+            similar = get_close_matches(option.lower(), _OPTIONS, 1)
+            hint = f" Did you mean reprotrack.{similar[0]}?" if similar else ""
+            raise ReprotrackError(
+                f"reprotrack.{option} is not an option.{hint} There are: {', '.join(_OPTIONS)}.", "bad-option"
+            )
+
+
+def _truth(option: str, text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ReprotrackError(f'{option} cannot be "{text}". Write on or off.', "bad-option")
+    return _TRUTH[text.lower()]

@@ -1,36 +1,35 @@
 """Makes `+reprotrack=on` and `reprotrack.OPTION=VALUE` work in any Hydra app.
 
-Hydra runs this file at the start of every app in the environment, so it stays tiny, and loads reprotrack only for a
-command line that names it.
+Hydra runs this file at the start of every app in the environment. So it stays tiny, never raises in an app that does
+not name reprotrack, and loads the recorder only for one that does.
 
 A config group would add a `reprotrack` key to the app's config, which dataclass configs refuse and `f(**cfg)` trips
 over. So these overrides are taken out before composition, and the callback is added after it.
 """
 
 import re
+import sys
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from reprotrack.errors import swallowed
+from reprotrack.observed.hydra_compat import HydraNames, refusal
+from reprotrack.observed.messages import say
+from reprotrack.observed.patching import MissingName
 
-_OURS = re.compile(r"\+{0,2}reprotrack(\.[^=]*)?=")
-# Launchers make Hydra run this file again, in the same namespace.
-_original = getattr(ConfigLoaderImpl.load_configuration, "without_reprotrack", ConfigLoaderImpl.load_configuration)
-
-
-def _load_configuration(self: Any, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
-    ours = [override for override in overrides if _OURS.match(override)]
-    rest = [override for override in overrides if override not in ours]
-    config = _original(self, config_name, rest if ours else overrides, *args, **kwargs)
-    if ours:
-        from reprotrack.hydra_callback import attach
-
-        attach(config, ours, from_shell=kwargs.get("from_shell", True), sweep=_is_sweep(*args, **kwargs))
-    return config
+_is_ours = re.compile(r"\+{0,2}reprotrack(\.[^=]*)?=").match
 
 
-def _is_sweep(run_mode: Any, *args: Any, **kwargs: Any) -> bool:
-    return run_mode.name == "MULTIRUN"
+def _attach(config: Any, overrides: list[str], *, from_shell: bool, sweep: bool) -> None:
+    from reprotrack.hydra_callback import attach
+
+    attach(config, overrides, from_shell=from_shell, sweep=sweep)
 
 
-_load_configuration.without_reprotrack = _original  # type: ignore[attr-defined]
-ConfigLoaderImpl.load_configuration = _load_configuration  # type: ignore[method-assign]
+try:
+    HydraNames().divert_overrides(_is_ours, _attach)
+except MissingName as missing:
+    # Left alone, Hydra would take `+reprotrack=on` for a new key, and train for hours without a record.
+    if any(_is_ours(word) for word in sys.argv[1:]):
+        say(f"error: {refusal(missing)}")
+        raise SystemExit(2) from None
+    swallowed(missing)

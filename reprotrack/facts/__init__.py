@@ -1,1 +1,1 @@
-"""How a run ran: the table of facts and knobs, and their readers."""
+"""What both sides know about facts: the recorded process that writes them, and the commands that read them."""

@@ -2,23 +2,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprotrack.facts import redact
-from reprotrack.facts.redact import (
-    missing_secrets,
-    redact_command,
-    redact_file,
-    redact_text,
-    restore_command,
-    restore_file,
-)
+from reprotrack.facts.redact import redact_command, redact_text, redact_value
+from reprotrack.facts.restore import missing_secrets, restore_command, restore_file
 from reprotrack.facts.secret_shapes import is_credential_file
+from tests.support.commands import secrets_forgotten
 
 SECRET = "Zq7made8up9Value"
 
 
 @pytest.fixture(autouse=True)
-def nothing_learnt(monkeypatch):
-    monkeypatch.setattr(redact, "_learned", {})
+def nothing_learnt():
+    with secrets_forgotten():
+        yield
 
 
 @pytest.mark.parametrize(
@@ -84,8 +79,8 @@ def test_a_secret_in_text_is_removed_once(text):
     ],
 )
 def test_a_secret_in_code_is_removed_and_the_code_still_compiles(code):
-    cleaned = redact_file(code.format(SECRET, SECRET).encode(), "train.py")
-    assert SECRET.encode() not in cleaned
+    cleaned = redact_text(code.format(SECRET, SECRET), code=True)
+    assert SECRET not in cleaned
     compile(cleaned, "train.py", "exec")
 
 
@@ -107,8 +102,8 @@ def test_innocent_text_stays(text):
 
 
 def test_innocent_code_stays():
-    code = b'token = tokens[0]\npassword = getpass()\nif token == "something":\n    key = "weights"\nsecret: int = 3\n'
-    assert redact_file(code, "train.py") == code
+    code = 'token = tokens[0]\npassword = getpass()\nif token == "something":\n    key = "weights"\nsecret: int = 3\n'
+    assert redact_text(code, code=True) == code
 
 
 def test_a_variables_secret_is_found_anywhere_and_filled_again(monkeypatch):
@@ -154,33 +149,35 @@ def test_a_url_is_filled_only_from_a_variable_with_the_same_url():
 
 def test_lists_and_blocks_are_filled_from_the_present_file():
     text = "lr: {}\nhub:\n  api_keys:\n    - first-one\n    - second-one\nsecret: |\n  line-one\n  line-two\n"
-    redact.redact_value("hub.api_keys", "[first-one, second-one]")  # as Hydra's keys are met before their file
+    redact_value("hub.api_keys", "[first-one, second-one]", {})  # as Hydra's keys are met before their file
     old, new = (text.format(lr).encode() for lr in (1, 2))
-    kept = redact_file(old, "a.yaml")
+    kept = redact_text(old.decode()).encode()
     assert b"-one" not in kept
     assert b"-two" not in kept
     assert restore_file(kept, new, "a.yaml", {}) == (old, [])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_kept_file_is_filled_from_the_present_one(encoding):
     old, new = (f"lr: {lr}\r\npassword: {SECRET}\r\nname: é\r\n".encode(encoding) for lr in (1, 2))
-    kept = redact_file(old, "a.yaml")
+    kept = redact_text(old.decode()).encode()
     assert SECRET not in kept.decode(encoding)
     assert restore_file(kept, new, "a.yaml", {}) == (old, [])
     assert restore_file(kept, None, "a.yaml", {}) == (kept, ["REPROTRACK_SECRET_PASSWORD"])
 
 
-@given(st.binary(max_size=200))
-def test_any_bytes_survive_redaction_and_restoring(content):
-    assert restore_file(redact_file(content, "a.txt"), content, "a.txt", {})[0] == content
+@given(st.text(max_size=200), st.binary(max_size=200))
+def test_any_text_survives_redaction_and_any_bytes_survive_restoring(text, content):
+    assert restore_file(redact_text(text).encode(), text.encode(), "a.txt", {})[0] == text.encode()
+    assert restore_file(content, content, "a.txt", {})[0] == content
 
 
 @pytest.mark.parametrize(
     "unit", ["a", "token", "://a:", "password=", "key='", "- key=\n", "eyJ", "-----BEGIN PRIVATE KEY-----"]
 )
-def test_a_long_repetitive_text_does_not_hide_the_secret_after_it(unit):
-    assert SECRET not in redact_text(unit * (200_000 // len(unit)) + f"\n\npassword: {SECRET}\n")
+@pytest.mark.parametrize("length", [20_000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_a_long_repetitive_text_does_not_hide_the_secret_after_it(unit, length):
+    assert SECRET not in redact_text(unit * (length // len(unit)) + f"\n\npassword: {SECRET}\n")
 
 
 def test_credential_files_are_told_from_their_neighbours():

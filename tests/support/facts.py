@@ -15,7 +15,8 @@ class Recorded(dict):
 
     def __init__(self, folder, done):
         super().__init__(read_facts(folder / "facts.json"))
-        self.folder, self.done = folder, done
+        self.folder = folder
+        self.done = done
 
     def value(self, fact_id):
         return self[fact_id].value
@@ -26,9 +27,14 @@ class Recorded(dict):
     def family(self, prefix):
         return {key.removeprefix(prefix): fact.value for key, fact in self.items() if key.startswith(prefix)}
 
+    def differing_from(self, other):
+        ours, theirs = ({(fact.id, fact.value, fact.changes) for fact in run.values()} for run in (self, other))
+        return {fact_id for fact_id, _, _ in ours ^ theirs}
+
     def everything_stored(self):
+        """Without NULs, so that a word is found in UTF-16 and UTF-32 too."""
         stored = b"".join(path.read_bytes() for path in self.folder.rglob("*") if path.is_file())
-        return stored.decode("latin-1") + self.done.stderr
+        return stored.replace(b"\0", b"").decode("latin-1") + self.done.stderr
 
 
 def facts_of_command(*command, cwd=".", **options):

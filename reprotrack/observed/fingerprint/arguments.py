@@ -1,161 +1,115 @@
-"""One fact for each option of the script and of its launcher, and the way back from a fact to a command.
-
-A fact's detail holds, as JSON, `typed`: the groups of words that set it, and `at`: their distances from `script`, the
-word that the script's arguments follow. `before` is a word that it has to precede, such as a subcommand.
-"""
+"""One fact for each option of the script and of its launcher. Each holds its `Spelling`, so that a trial can set it."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from reprotrack.facts.command_line import Parameter, TypedValue, split_words
+from reprotrack.facts.details import Spelling
 from reprotrack.facts.redact import known_secrets, redact_command, redact_value
-from reprotrack.observed.fingerprint.command_line import Parameter, Piece, is_assignment, split_words
+from reprotrack.facts.respell import with_argument  # noqa: F401
 from reprotrack.schema.facts import Fact
 
-_HYDRA_OPTIONS = [
-    ("config_name", ("--config-name", "-cn"), 1),
-    ("config_path", ("--config-path", "-cp"), 1),
-    ("config_dir", ("--config-dir", "-cd"), 1),
-]
+_PYTHON_OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
+_HYDRA_OPTIONS = (
+    Parameter("config_name", ("--config-name", "-cn"), 1),
+    Parameter("config_path", ("--config-path", "-cp"), 1),
+    Parameter("config_dir", ("--config-dir", "-cd"), 1),
+)
+# Those that would otherwise be split wrongly.
+_LAUNCHER_OPTIONS = (Parameter("module", ("-m",), 1), Parameter("standalone", ("--standalone",), 0))
 
 
 @dataclass(frozen=True)
-class Invocation:
-    """The command line of a Python process, secrets replaced."""
+class PythonCommand:
+    """The command line of a Python process, secrets replaced: `python OPTIONS SCRIPT ARGUMENTS`."""
 
-    python_options: tuple[str, ...]
+    options: tuple[str, ...]
     script: str  # a file, a module, or the code after -c
     arguments: tuple[str, ...]
 
-
-def read_invocation(original: Sequence[str], argv: Sequence[str]) -> Invocation:
-    """From sys.orig_argv and sys.argv."""
-    words = redact_command(original)
-    index = 1
-    while index < len(words) and words[index].startswith("-") and words[index] not in ("-", "-m", "-c"):
-        index += 2 if words[index] in ("-W", "-X", "--check-hash-based-pycs") else 1
-    options = words[1:index]
-    index += index < len(words) and words[index] in ("-m", "-c")
-    script = words[index] if index < len(words) else ""
-    return Invocation(options, script, redact_command(argv[1:]))
-
-
-def _facts(
-    family: str, words: Sequence[str], pieces: list[Piece], values: Mapping[str, str], place: dict[str, str]
-) -> list[Fact]:
-    by_name: dict[str, list[Piece]] = {name: [] for name in values}
-    for piece in pieces:
-        by_name.setdefault(piece.name, []).append(piece)
-    anchors = sorted(
-        [piece.start for piece in pieces if piece.positional] + [i for i, w in enumerate(words) if w == "--"]
-    )
-    known = known_secrets()
-    facts = []
-    for name, own in by_name.items():
-        value = values[name] if name in values else " ".join(piece.value for piece in own)
-        detail = {"typed": json.dumps([words[piece.start : piece.end] for piece in own])}
-        if own:
-            detail |= {**place, "at": json.dumps([piece.start for piece in own])}
-            following = next((anchor for anchor in anchors if anchor >= own[-1].end), None)
-            if following is not None:
-                detail["before"] = words[following]
-        facts.append(Fact(f"{family}.{name}", "config", redact_value(name, value, known=known), detail=detail))
-    return facts
+    @classmethod
+    def parse(cls, orig_argv: Sequence[str], argv: Sequence[str]) -> PythonCommand:
+        words = redact_command(orig_argv)
+        end = 1
+        while end < len(words) and words[end].startswith("-") and words[end] not in ("-", "-m", "-c"):
+            end += 2 if words[end] in _PYTHON_OPTIONS_WITH_VALUE else 1
+        rest = [*words[end:], "", ""]
+        script = rest[1] if rest[0] in ("-m", "-c") else rest[0]
+        return cls(words[1:end], script, redact_command(argv[1:]))
 
 
 def argument_facts(
-    invocation: Invocation, parameters: Sequence[Parameter], values: Mapping[str, str], *, hydra: bool
+    python: PythonCommand, parameters: Sequence[Parameter], parsed: Mapping[str, str], *, hydra: bool
 ) -> list[Fact]:
-    """With `hydra`, the overrides are left to the config's facts."""
-    words, place = invocation.arguments, {"script": invocation.script}
+    """`parameters` and `parsed` are a parser's, if there was one. With `hydra`, overrides are the config's facts."""
     if hydra:
-        names = [name for name, _, _ in _HYDRA_OPTIONS]
-        return _facts("arg", words, [p for p in split_words(words, _HYDRA_OPTIONS) if p.name in names], {}, place)
-    return _facts("arg", words, split_words(words, parameters), values, place)
+        names = {option.name for option in _HYDRA_OPTIONS}
+        typed = [value for value in split_words(python.arguments, _HYDRA_OPTIONS) if value.name in names]
+        parsed = {}
+    else:
+        typed = split_words(python.arguments, parameters)
+    return _option_facts("arg", python.arguments, typed, parsed, Spelling(script=python.script))
 
 
-def launcher_words(invocation: Invocation, command: Sequence[str]) -> list[str]:
-    """What the recorded command holds besides its program, the interpreter's options, the script and its arguments."""
-    own = list(invocation.arguments)
-    words = list(command[1:])
-    if own and words[-len(own) :] == own:
-        del words[-len(own) :]
-    if invocation.script in words[-1:]:
-        words.pop()
-    if words[-1:] in (["-m"], ["-c"]):
-        words.pop()
-    options = list(invocation.python_options)
-    return words[: -len(options)] if options and words[-len(options) :] == options else words
-
-
-def launcher_facts(invocation: Invocation, command: Sequence[str], cwd: str) -> list[Fact]:
+def launcher_facts(python: PythonCommand, command: Sequence[str], cwd: str) -> list[Fact]:
     """`command` is the one given to `reprotrack run`, or empty."""
-    script = invocation.script
+    script = python.script
     shown = os.path.relpath(script, cwd) if script.startswith(cwd + os.sep) else script
-    facts = [Fact("launcher.script", "config", shown, detail={"typed": json.dumps([[script]])})]
-    if invocation.python_options:
-        options = invocation.python_options
-        detail = {"typed": json.dumps([options]), "first": "yes"}
-        facts.append(Fact("launcher.python_options", "config", " ".join(options), detail=detail))
-    words = launcher_words(invocation, command)
-    pieces = split_words(words, [("module", ("-m",), 1), ("standalone", ("--standalone",), 0)])
-    place = {"before": script} if script in command else {}
+    facts = [Fact("launcher.script", "config", shown, detail=Spelling(((script,),)).as_detail())]
+    if python.options:
+        spelling = Spelling((python.options,), first=True)
+        facts.append(Fact("launcher.python_options", "config", " ".join(python.options), detail=spelling.as_detail()))
+    words = launcher_words(python, command)
+    place = Spelling(before=script if script in command else None)
+    options = _option_facts("launcher", words, split_words(words, _LAUNCHER_OPTIONS), {}, place)
     taken = {fact.id for fact in facts}
-    return facts + [fact for fact in _facts("launcher", words, pieces, {}, place) if fact.id not in taken]
+    return facts + [fact for fact in options if fact.id not in taken]
 
 
-def with_argument(command: Sequence[str], present: Fact | None, wanted: Fact | None) -> list[str] | None:
-    """`command`, whose run had the fact `present`, with that one option spelt as in the run that had `wanted`.
-
-    It takes arguments, launcher options and Hydra keys, and a command with its placeholders still in it. None means
-    that the command cannot set it: both runs typed the same, or the words came from inside a wrapper script.
-    """
-    try:
-        return _rewritten(list(command), present.detail if present else {}, wanted.detail if wanted else {})
-    except (ValueError, TypeError, IndexError, RecursionError):  # a detail that we did not write
-        return None
+def launcher_words(python: PythonCommand, command: Sequence[str]) -> tuple[str, ...]:
+    """What the recorded command holds besides its program, the interpreter's options, the script and its arguments."""
+    words = _without_ending(tuple(command[1:]), python.arguments)
+    words = _without_ending(words, (python.script,))
+    if words[-1:] in (("-m",), ("-c",)):
+        words = words[:-1]
+    return _without_ending(words, python.options)
 
 
-def _groups(detail: Mapping[str, str]) -> list[list[str]]:
-    groups = json.loads(detail.get("typed", "[]"))
-    if not all(isinstance(group, list) and group and all(isinstance(word, str) for word in group) for group in groups):
-        raise ValueError(groups)
-    return groups
+def _without_ending(words: tuple[str, ...], ending: tuple[str, ...]) -> tuple[str, ...]:
+    if ending and words[-len(ending) :] == ending:
+        return words[: -len(ending)]
+    return words
 
 
-def _rewritten(command: list[str], present: Mapping[str, str], wanted: Mapping[str, str]) -> list[str] | None:
-    old, new = _groups(present), _groups(wanted)
-    if old == new:
-        if "override" not in wanted:
-            return None
-        new = [[wanted["override"]]]
-    script = present.get("script") or wanted.get("script")
-    first = command.index(script) + 1 if script in command else 1
-    distances = json.loads(present.get("at", "[]")) or [0] * len(old)
-    position = None
-    for group, distance in reversed(list(zip(old, distances, strict=True))):
-        starts = [start for start in range(first, len(command)) if command[start : start + len(group)] == group]
-        if not starts:
-            return None
-        position = min(starts, key=lambda start: abs(start - first - distance))
-        del command[position : position + len(group)]
-    words = [word for group in new for word in group]
-    if position is None:
-        position = _place_for(command, first, words, wanted)
-    return command[:position] + words + command[position:]
+def _option_facts(
+    family: str, words: tuple[str, ...], typed: list[TypedValue], parsed: Mapping[str, str], place: Spelling
+) -> list[Fact]:
+    """`place` says where in the whole command these words stand."""
+    by_name: dict[str, list[TypedValue]] = {name: [] for name in parsed}
+    for value in typed:
+        by_name.setdefault(value.name, []).append(value)
+    # An option that moved past one of these words would belong to a subcommand, or be no option any more.
+    barriers = [value.start for value in typed if value.positional]
+    barriers += [index for index, word in enumerate(words) if word == "--"]
+    known = known_secrets()
+    facts = []
+    for name, given in by_name.items():
+        text = parsed.get(name, " ".join(value.value for value in given))
+        detail = _spelling(given, words, barriers, place).as_detail()
+        facts.append(Fact(f"{family}.{name}", "config", redact_value(name, text, known), detail=detail))
+    return facts
 
 
-def _place_for(command: list[str], first: int, words: list[str], wanted: Mapping[str, str]) -> int:
-    if "first" in wanted:
-        pythons = [index for index, word in enumerate(command) if os.path.basename(word).startswith("python")]
-        return pythons[0] + 1
-    if "before" in wanted:
-        return command.index(wanted["before"], first) if wanted["before"] in command[first:] else first
-    # Hydra wants its overrides side by side.
-    assignments = [index for index in range(first, len(command)) if is_assignment(command[index])]
-    if assignments and not words[0].startswith("-") and (is_assignment(words[0]) or words[0].startswith("~")):
-        return assignments[-1] + 1
-    return len(command)
+def _spelling(given: list[TypedValue], words: tuple[str, ...], barriers: list[int], place: Spelling) -> Spelling:
+    if not given:
+        return Spelling()
+    following = [barrier for barrier in barriers if barrier >= given[-1].end]
+    return replace(
+        place,
+        typed=tuple(words[value.start : value.end] for value in given),
+        at=tuple(value.start for value in given),
+        before=words[min(following)] if following else place.before,
+    )

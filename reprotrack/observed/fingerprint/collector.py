@@ -1,4 +1,4 @@
-"""Turns what a FactWatcher saw into facts."""
+"""Turns what the watchers saw into facts."""
 
 from __future__ import annotations
 
@@ -6,174 +6,224 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from xxhash import xxh3_64_hexdigest
 
+from reprotrack.facts.command_line import Parameter
+from reprotrack.facts.placeholders import Secrets
 from reprotrack.facts.redact import known_secrets, redact_text
-from reprotrack.observed.fingerprint.arguments import argument_facts, launcher_facts, launcher_words, read_invocation
-from reprotrack.observed.fingerprint.contents import FileFacts
+from reprotrack.observed.fingerprint.arguments import PythonCommand, argument_facts, launcher_facts, launcher_words
+from reprotrack.observed.fingerprint.files import FileFacts
 from reprotrack.observed.fingerprint.git import git_facts
 from reprotrack.observed.fingerprint.hardware import host_facts
-from reprotrack.observed.fingerprint.machine import loaded_facts
+from reprotrack.observed.fingerprint.machine import loaded_facts, setting_facts
 from reprotrack.observed.fingerprint.modules import ModuleFacts, import_order, module_files
 from reprotrack.observed.fingerprint.packages import installed_versions, listed_facts
 from reprotrack.observed.fingerprint.variables import variable_facts
 from reprotrack.observed.origins import origin, shown_path
+from reprotrack.observed.watch.seeds import BEFORE_FIRST_STEP
 from reprotrack.observed.watch.variables import present_environment
+from reprotrack.observed.watch.watchers import Watchers
 from reprotrack.schema.facts import Category, Fact
 from reprotrack.schema.run import RUN_FILE
 
 if TYPE_CHECKING:
-    from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
+    from reprotrack.observed.fingerprint.hydra_config import HydraJob
 
-LONGEST_VALUE = 4_000
+T = TypeVar("T")
+
+_LONGEST_VALUE = 4_000
+_LAUNCHER_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".csv")
+_GENERATOR_MODULES = {"python": "random", "numpy": "numpy.random", "torch": "torch", "cuda": None}
+_NOTED_CATEGORIES: dict[str, Category] = {  # by how the id starts; the first match wins
+    "resume.generator.": "rng",
+    "resume.": "data",
+    "observed.device": "environment",
+    "observed.modules": "code",
+    "": "config",
+}
 
 
-class Fingerprint:
-    """Built at the first tensor."""
+@dataclass(frozen=True)
+class _RunStart:
+    """How the run was started, which may be by another process than this."""
 
-    def __init__(self, witness: FactWatcher) -> None:
-        self._witness = witness
-        self._files = FileFacts(witness.files)
+    cwd: str
+    command: list[str]  # the one given to `reprotrack run`, or none
+
+
+class FactCollector:
+    """Built at the first tensor. `collect` then runs again and again in a background thread, and once at the end.
+
+    - Facts come in parts. A part that fails becomes an `unread.<part>` fact, and takes no other with it.
+    - A part is read again only when what it depends on has changed, since the thread competes with the training loop.
+    - The parts that can name a secret are read before the files that may hold it.
+    """
+
+    def __init__(self, watchers: Watchers) -> None:
+        self._watchers = watchers
+        self._files = FileFacts(watchers.files)
         self._modules = ModuleFacts()
-        self._cache: dict[str, tuple[object, Any]] = {}
+        self._parts: dict[str, tuple[object, object]] = {}  # name: (what it depended on, what was read)
         self._environment = present_environment()
-        self._cwd = witness.cwd
-        files = module_files()
-        self._order = import_order(files, dict(witness.imports.started))
-        for path in files.values():  # those imported before the witness was there
+        modules = module_files()
+        self._import_order = import_order(modules, dict(watchers.imports.started))
+        for path in modules.values():  # some may have been imported before the watchers were there
             if origin(path) == "user":
-                witness.files.add(path, source=True)
+                watchers.files.add(path, source=True)
 
-    def _part(self, name: str, read: Callable[[], Any], *, until: object = None) -> Any:
-        """Reads a part once, and again whenever `until` has changed."""
-        if name not in self._cache or self._cache[name][0] != until:
-            self._cache[name] = (until, self._witness.attempt(name, read) or [])
-        return self._cache[name][1]
-
-    def collect(self, folder: Path) -> list[Fact]:
-        witness, always = self._witness, object()
-        run = self._part("run", lambda: _read_run(folder)) or {}
-        cwd = run.get("cwd") or self._cwd
-        command = run.get("command", []) if run.get("entry") == "run" else []
-        modules = self._part("modules", module_files, until=len(sys.modules))
-        installed = self._part("installed", installed_versions) or {}
-
-        # The order matters: the parts that can name a secret come before the files that may hold it.
-        facts = [*self._part("config", witness.hydra.facts, until=witness.hydra)] if witness.hydra else []
-        parsed = (len(witness.parsers.values), witness.hydra)
-        facts += self._part("arguments", lambda: self._arguments(command, cwd), until=parsed)
-        witness.attempt("files", witness.files.add_from_workers)
-        witness.attempt("files", self._files.scan_sources)
-        readers = self._readers()
-        facts += self._part(
-            "variables", lambda: variable_facts(witness.variables.at_start, self._environment, readers), until=readers
-        )
-        seen = [len(each) for each in (witness.files.read, witness.files.counted, witness.files.written)]
-        seen.append(len(witness.files.listed))
-        facts += self._part("files", lambda: self._files.collect(folder, cwd, witness.hydra_files), until=seen)
-        sources = self._files.by_path
-        facts += self._part("imports", lambda: self._modules.collect(modules, sources, cwd), until=(seen, len(modules)))
-        script = modules.get("__main__", "") if modules else ""
-        places = [os.path.dirname(script), cwd] if script and origin(script) == "user" else [cwd]
-        facts += self._part("git", lambda: git_facts(places, folder))
-        facts += self._part("host", lambda: host_facts() + listed_facts(installed))
-        facts += self._part("libraries", lambda: loaded_facts(modules, installed), until=always)
-        facts += self._part("seeds", lambda: self._seeds(cwd), until=always)
-        facts += [self._order, *self._settings(), *self._noted()]
-        facts += [
-            Fact(f"unread.{part}", "environment", None, redact_text(reason))
-            for part, reason in dict(witness.failures).items()
+    def collect(self, folder: Path, hydra: HydraJob | None, notes: Mapping[str, str]) -> list[Fact]:
+        start = self._part("run", lambda: self._read_start(folder)) or _RunStart(self._watchers.cwd, [])
+        modules = self._part("modules", module_files, depends_on=len(sys.modules)) or {}
+        facts = [
+            *self._config_facts(start, hydra),
+            *self._variable_facts(hydra),
+            *self._file_facts(folder, start.cwd, hydra, modules),
+            *self._machine_facts(modules),
+            *self._facts("seeds", lambda: self._seed_facts(start.cwd), depends_on=object()),
+            self._import_order,
+            *self._noted_facts(notes),
         ]
+        if self._watchers.settings is not None:
+            facts += setting_facts(self._watchers.settings)
+        for part, reason in dict(self._watchers.failures).items():
+            facts.append(Fact(f"unread.{part}", "environment", None, redact_text(reason)))
         known = known_secrets()
-        return list({fact.id: fact for fact in (_finished(fact, known) for fact in facts)}.values())
+        finished = (_shortened(_without_secrets(fact, known)) for fact in facts)
+        return list({fact.id: fact for fact in finished}.values())
 
-    def _arguments(self, command: list[str], cwd: str) -> list[Fact]:
-        parsers = self._witness.parsers
-        invocation = read_invocation(sys.orig_argv, parsers.argv)
-        for word in (*command[:1], *launcher_words(invocation, command)):
-            path = os.path.normpath(os.path.join(cwd, word))
-            if origin(path) == "user" and _is_text_file(path):  # a wrapper script, or a launcher's config
-                self._witness.files.add(path, source=not word.endswith((".yaml", ".yml", ".json", ".toml", ".csv")))
+    def _part(self, name: str, read: Callable[[], T], *, depends_on: object = None) -> T | None:
+        """Reads a part once, and again whenever `depends_on` differs, as a new `object()` always does."""
+        if name not in self._parts or self._parts[name][0] != depends_on:
+            self._parts[name] = (depends_on, self._watchers.attempt(name, read))
+        return cast("T | None", self._parts[name][1])
+
+    def _facts(self, name: str, read: Callable[[], list[Fact]], *, depends_on: object = None) -> list[Fact]:
+        return self._part(name, read, depends_on=depends_on) or []
+
+    def _read_start(self, folder: Path) -> _RunStart:
+        path = folder / RUN_FILE
+        run = json.loads(path.read_bytes()) if path.exists() else {}
+        command = run.get("command", []) if run.get("entry") == "run" else []
+        return _RunStart(run.get("cwd") or self._watchers.cwd, command)
+
+    def _config_facts(self, start: _RunStart, hydra: HydraJob | None) -> list[Fact]:
+        facts = []
+        if hydra:
+            facts += self._facts("config", hydra.facts, depends_on=hydra)
+        parsed = (len(self._watchers.parsers.values), hydra)
+        return facts + self._facts("arguments", lambda: self._argument_facts(start, hydra), depends_on=parsed)
+
+    def _argument_facts(self, start: _RunStart, hydra: HydraJob | None) -> list[Fact]:
+        parsers = self._watchers.parsers
+        python = PythonCommand.parse(sys.orig_argv, parsers.argv)
+        for word in (*start.command[:1], *launcher_words(python, start.command)):
+            path = os.path.normpath(os.path.join(start.cwd, word))
+            if origin(path) == "user" and _is_script_or_config(path):
+                self._watchers.files.add(path, source=not word.endswith(_LAUNCHER_CONFIG_SUFFIXES))
         if "ipykernel" in sys.modules:  # its arguments name a connection file
             return []
-        hydra = self._witness.hydra is not None
-        facts = argument_facts(invocation, list(parsers.parameters), parsers.values, hydra=hydra)
-        return facts + launcher_facts(invocation, command, cwd)
+        parameters = [Parameter(*declared) for declared in list(parsers.parameters)]
+        facts = argument_facts(python, parameters, parsers.values, hydra=hydra is not None)
+        return facts + launcher_facts(python, start.command, start.cwd)
 
-    def _readers(self) -> dict[str, str]:
-        hydra = self._witness.hydra
-        named = self._files.variables_named | (hydra.variables_read if hydra else set())
-        return {**self._witness.variables.readers, **dict.fromkeys(named, "script")}
+    def _variable_facts(self, hydra: HydraJob | None) -> list[Fact]:
+        variables = self._watchers.variables
+        self._watchers.attempt("files", self._watchers.files.add_from_workers)
+        self._watchers.attempt("files", self._files.scan_new_files)
+        named = set(self._files.variables_named)
+        if hydra:
+            named |= hydra.variables_read
+        readers = {**variables.readers, **dict.fromkeys(named, "script")}
+        return self._facts(
+            "variables", lambda: variable_facts(variables.at_start, self._environment, readers), depends_on=readers
+        )
 
-    def _settings(self) -> list[Fact]:
-        log = self._witness.settings
-        if log is None:
-            return []
-        facts = [
-            Fact(fact_id, "environment", value, changes=tuple(log.changes[fact_id]))
-            for fact_id, value in log.first.items()
-        ]
-        return facts + [
-            Fact(f"observed.inner.{fact_id.removeprefix('backend.')}", "environment", value)
-            for fact_id, value in dict(log.inner).items()
-        ]
+    def _file_facts(self, folder: Path, cwd: str, hydra: HydraJob | None, modules: Mapping[str, str]) -> list[Fact]:
+        files = self._watchers.files
+        counts = (len(files.read), len(files.counted), len(files.written), len(files.listed))
+        chosen = hydra.chosen_files if hydra else set()
+        checkouts = [cwd]
+        script = modules.get("__main__")
+        if script and origin(script) == "user":
+            checkouts.insert(0, os.path.dirname(script))
 
-    def _seeds(self, cwd: str) -> list[Fact]:
-        seeds = self._witness.seeds
-        facts = []
-        for name, module in (("python", "random"), ("numpy", "numpy.random"), ("torch", "torch"), ("cuda", "")):
-            history = dict(seeds.seeds.get(name, {}))
-            if history or module in sys.modules:
-                first = history.pop(-1, None)
-                unknown = None if first is not None else "it was seeded before recording began, or never"
-                facts.append(Fact(f"seed.{name}", "rng", first, unknown, tuple(history.items())))
-        hash_seed = self._witness.variables.at_start.get("PYTHONHASHSEED") or "random"
-        facts.append(Fact("seed.hash", "rng", "random" if sys.flags.ignore_environment else hash_seed))
-        built = [f"{what} at {shown_path(path, cwd)}:{line}" for what, path, line in list(seeds.unseeded)]
-        return facts + ([Fact("seed.generators", "rng", "; ".join(built))] if built else [])
+        def read_imports() -> list[Fact]:
+            return self._modules.collect(modules, self._files.by_path, cwd)
 
-    def _noted(self) -> list[Fact]:
-        restored = {f"resume.{what}": state for what, state in dict(self._witness.restores.states).items()}
         return [
-            Fact(fact_id, _category(fact_id), value) for fact_id, value in {**restored, **self._witness.notes}.items()
+            *self._facts("files", lambda: self._files.collect(folder, cwd, chosen), depends_on=counts),
+            *self._facts("imports", read_imports, depends_on=(counts, len(modules))),
+            *self._facts("git", lambda: git_facts(checkouts, folder)),
         ]
 
+    def _machine_facts(self, modules: Mapping[str, str]) -> list[Fact]:
+        installed = self._part("installed", installed_versions) or {}
+        return [
+            *self._facts("host", lambda: host_facts() + listed_facts(installed)),
+            *self._facts("libraries", lambda: loaded_facts(modules, installed), depends_on=object()),
+        ]
 
-def _category(fact_id: str) -> Category:
-    if fact_id.startswith("resume."):
-        return "rng" if fact_id.startswith("resume.generator.") else "data"
-    return {"observed.device": "environment", "observed.modules": "code"}.get(fact_id, "config")  # type: ignore[return-value]
+    def _seed_facts(self, cwd: str) -> list[Fact]:
+        seeds = self._watchers.seeds
+        facts = []
+        for generator, module in _GENERATOR_MODULES.items():
+            history = dict(seeds.history.get(generator, {}))
+            if history or module in sys.modules:
+                first = history.pop(BEFORE_FIRST_STEP, None)
+                unknown = "it was seeded before recording began, or never" if first is None else None
+                facts.append(Fact(f"seed.{generator}", "rng", first, unknown, tuple(history.items())))
+        hash_seed = self._watchers.variables.at_start.get("PYTHONHASHSEED")
+        if not hash_seed or sys.flags.ignore_environment:
+            hash_seed = "random"
+        facts.append(Fact("seed.hash", "rng", hash_seed))
+        unseeded = [f"{what} at {shown_path(path, cwd)}:{line}" for what, path, line in list(seeds.unseeded)]
+        if unseeded:
+            facts.append(Fact("seed.generators", "rng", "; ".join(unseeded)))
+        return facts
+
+    def _noted_facts(self, notes: Mapping[str, str]) -> list[Fact]:
+        restored = {f"resume.{what}": state for what, state in dict(self._watchers.restores.states).items()}
+        return [Fact(fact_id, _noted_category(fact_id), value) for fact_id, value in {**restored, **notes}.items()]
 
 
-def _read_run(folder: Path) -> dict[str, Any]:
-    path = folder / RUN_FILE
-    return json.loads(path.read_bytes()) if path.exists() else {}
+def _noted_category(fact_id: str) -> Category:
+    return next(category for start, category in _NOTED_CATEGORIES.items() if fact_id.startswith(start))
 
 
-def _is_text_file(path: str) -> bool:
+def _is_script_or_config(path: str) -> bool:
+    """Of a word in a launcher's command, which may also name a compiled program or a container's image."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
         return b"\0" not in file.read(4096)
 
 
-def _finished(fact: Fact, known: Mapping[str, str]) -> Fact:
+def _without_secrets(fact: Fact, known: Secrets) -> Fact:
     """The last guard: a secret that some other part learnt may stand in any path or value."""
     texts = [fact.id, fact.value or "", *fact.detail.values(), *(value for _, value in fact.changes)]
-    if any(secret in text for secret in known for text in texts):
+    if not any(secret in text for secret in known for text in texts):
+        return fact
 
-        def clean(text: str) -> str:
-            return redact_text(text, known=known)
+    def clean(text: str) -> str:
+        return redact_text(text, known=known)
 
-        detail = {key: clean(value) for key, value in fact.detail.items()}
-        changes = tuple((step, clean(value)) for step, value in fact.changes)
-        fact = Fact(clean(fact.id), fact.category, fact.value and clean(fact.value), fact.unknown, changes, detail)
-    # A variable's value is needed whole to set it again; an argument has its spelling in the detail.
-    if fact.value and len(fact.value) > LONGEST_VALUE and fact.id.startswith(("arg.", "config.", "observed.")):
-        digest = xxh3_64_hexdigest(ascii(fact.value).encode())
-        return replace(fact, value=f"{fact.value[:LONGEST_VALUE]}… ({len(fact.value):,} characters, {digest})")
-    return fact
+    return replace(
+        fact,
+        id=clean(fact.id),
+        value=clean(fact.value) if fact.value else fact.value,
+        changes=tuple((step, clean(value)) for step, value in fact.changes),
+        detail={key: clean(value) for key, value in fact.detail.items()},
+    )
+
+
+def _shortened(fact: Fact) -> Fact:
+    """A variable's value is needed whole to set it again, whereas an argument has its spelling in the detail."""
+    value = fact.value or ""
+    if len(value) <= _LONGEST_VALUE or not fact.id.startswith(("arg.", "config.", "observed.")):
+        return fact
+    digest = xxh3_64_hexdigest(ascii(value).encode())
+    return replace(fact, value=f"{value[:_LONGEST_VALUE]}… ({len(value):,} characters, {digest})")

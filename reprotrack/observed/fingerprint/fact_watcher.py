@@ -3,152 +3,92 @@
 from __future__ import annotations
 
 import _thread
-import os
-import sys
 
-from reprotrack.observed.watch.deferred import DeferredPatches
-from reprotrack.observed.watch.files import FileWatcher
-from reprotrack.observed.watch.imports import ImportWatcher
-from reprotrack.observed.watch.parsers import ParserWatcher
-from reprotrack.observed.watch.restores import RestoreWatcher
-from reprotrack.observed.watch.seeds import SeedWatcher
-from reprotrack.observed.watch.variables import VariableWatcher
+from reprotrack.observed.hydra_compat import JOB_CONFIG_MODULE, observe_job_configs
+from reprotrack.observed.watch.watchers import Watchers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from pathlib import Path
     from typing import Any
 
-    from reprotrack.observed.fingerprint.collector import Fingerprint
+    from reprotrack.observed.fingerprint.collector import FactCollector
     from reprotrack.observed.fingerprint.hydra_config import HydraJob
     from reprotrack.observed.patching import OnImport
-    from reprotrack.observed.torch.settings import SettingsLog
     from reprotrack.schema.facts import Fact
 
 
 class FactWatcher:
-    """No method raises: what cannot be read becomes an unknown fact, with the reason."""
+    """The recorder's one way to facts. It joins two halves that are loaded at different times.
+
+    The watchers start before the script, and only take notes. The collector needs much of the standard library, so it
+    is loaded at the first tensor, when the script has made its own imports.
+
+    No method raises: what cannot be read becomes an unknown fact, with the reason.
+    """
 
     def __init__(self, on_import: OnImport, *, from_start: bool) -> None:
-        self.cwd = os.getcwd()
-        self._patches = patches = DeferredPatches(on_import)
-        self.variables = VariableWatcher(patches, from_start=from_start)
-        self.files = FileWatcher(patches)
-        self.imports = ImportWatcher(patches, self.files)
-        self.parsers = ParserWatcher(patches)
-        self.seeds = SeedWatcher(patches, from_start=from_start)
-        self.restores = RestoreWatcher(on_import)
-        self.settings: SettingsLog | None = None
-        self.hydra: HydraJob | None = None
-        self.hydra_files: dict[str, bool] = {}
-        self.notes: dict[str, str] = {}
-        self.failures: dict[str, str] = {}  # part: why it could not be read
-        self._fingerprint: Fingerprint | None = None
-        self._starting = True
+        self._watchers = Watchers(on_import, from_start=from_start)
+        self._collector: FactCollector | None = None
+        self._hydra: HydraJob | None = None
+        self._notes: dict[str, str] = {}
         self._collecting = _thread.RLock()
         if from_start:
-            patches.when_imported(
-                "hydra.core.hydra_config",
-                lambda module: patches.observe(module.HydraConfig, "set_config", self._on_hydra),
-            )
-
-    def attempt(self, part: str, action: Callable[[], Any]) -> Any:
-        """Runs our own code, whose reads are not the script's. None if it fails."""
-        thread = _thread.get_ident()
-        nested = thread in self.files.quiet
-        self.files.quiet.add(thread)
-        try:
-            return action()
-        except Exception as error:
-            self.failures[part] = f"{type(error).__name__}: {error}"
-            return None
-        finally:
-            if not nested:
-                self.files.quiet.discard(thread)
+            self._watchers.patches.when_imported(JOB_CONFIG_MODULE, "config", self._watch_hydra)
 
     def begin(self) -> None:
         """At the first tensor, in the script's thread."""
-        if self.attempt("files", self.files.adopt):
-            self._collecting = _thread.RLock()
-        if self._fingerprint is None:
-            self.attempt("seeds", self.seeds.poll)
-            self.attempt("seeds", self.seeds.read_cuda)
-            self.attempt("settings", self._start_settings)
-            self.attempt("fingerprint", self._start_fingerprint)
+        if self._watchers.attempt("files", self._watchers.files.take_over_after_fork):
+            self._collecting = _thread.RLock()  # the thread that may hold the old one is gone
+        if self._collector is None:
+            self._watchers.begin()
+            self._collector = self._watchers.attempt("fingerprint", self._new_collector)
 
-    def _start_settings(self) -> None:
-        if self.settings is None and "torch" in sys.modules:
-            from reprotrack.observed.torch.settings import SettingsLog
-
-            self.settings = SettingsLog(sys.modules["torch"])
-
-    def _start_fingerprint(self) -> None:
+    def _new_collector(self) -> FactCollector:
         # All that `collect` needs is imported here: an import in its thread could hold a lock while the script forks.
-        from reprotrack.observed.fingerprint.collector import Fingerprint
+        from reprotrack.observed.fingerprint.collector import FactCollector
 
-        self._fingerprint = Fingerprint(self)
+        return FactCollector(self._watchers)
 
     def observe(self, step: int) -> None:
         """Once a step, just before its tensors are computed."""
-        try:
-            if self._starting:
-                self._observe_start(step)
-            elif self.seeds.step != step:
-                self.seeds.step = step
-                self.seeds.poll()
-            if self.settings is not None:
-                self.settings.observe(step)
-        except Exception as error:
-            self.failures["settings"] = f"{type(error).__name__}: {error}"
+        self._watchers.observe(step)
 
-    def _observe_start(self, step: int) -> None:
-        if self.seeds.step < 0:
-            self.seeds.poll()
-            self.restores.read_schedulers()
-            if "cuda" not in self.seeds.seeds:
-                self.seeds.read_cuda()
-        self.seeds.step = step
-        self.seeds.poll()
-        self._start_settings()
-        if step > 0:
-            self._starting = False
-            self.restores.close()
-
-    def observe_inner(self, step: int) -> None:
-        if self.settings is not None:
-            self.attempt("settings", self.settings.observe_inner)
+    def observe_inner(self, step: int | None = None) -> None:
+        self._watchers.observe_inner()
 
     def note(self, fact_id: str, value: str) -> None:
-        self.notes[fact_id] = value
+        """A fact that the recorder saw for itself."""
+        self._notes[fact_id] = value
 
-    def set_hydra(self, config: Any, hydra_config: Any) -> None:
+    def set_hydra(self, config: Any, hydra_node: Any) -> None:
+        """Before the job can change its config."""
+
         def read() -> None:
             from reprotrack.observed.fingerprint.hydra_config import HydraJob
 
-            self.hydra = job = HydraJob(config, hydra_config)
-            self.hydra_files = job.files()
-            for path in self.hydra_files:
-                self.files.add(path)
+            self._hydra = HydraJob(config, hydra_node)
+            for path in self._hydra.files:  # the callback starts only after Hydra has read them
+                self._watchers.files.add(path)
 
-        self.attempt("config", read)
+        self._watchers.attempt("config", read)
 
-    def _on_hydra(self, _: Any, cfg: Any) -> None:
-        """An app that has no callback of ours. Of a sweep, the first job that computes is the one described."""
-        if self._fingerprint is None:
-            self.set_hydra(cfg, cfg.hydra)
+    def _watch_hydra(self, _module: object) -> None:
+        def on_job(config: Any) -> None:
+            if self._collector is None:  # of a sweep, the first job that computes is the one described
+                self.set_hydra(config, config.hydra)
+
+        observe_job_configs(self._watchers.patches, on_job)
 
     def collect(self, folder: Path) -> list[Fact]:
-        """From any thread, as often as wanted."""
+        """From any thread, as often as wanted. Copies of files are kept in the run's `folder`."""
         with self._collecting:
             self.begin()
-            return (self._fingerprint and self.attempt("fingerprint", lambda: self._collect(folder))) or []
-
-    def _collect(self, folder: Path) -> list[Fact]:
-        assert self._fingerprint is not None
-        return self._fingerprint.collect(folder)
+            collector = self._collector
+            if collector is None:
+                return []
+            notes = dict(self._notes)
+            return self._watchers.attempt("fingerprint", lambda: collector.collect(folder, self._hydra, notes)) or []
 
     def close(self) -> None:
-        self.restores.close()
-        self._patches.undo()
-        self.files.workers.close()
+        self._watchers.close()

@@ -1,5 +1,5 @@
 """Hooks that note what a script does as it runs.
 
 They are loaded before the script, so they import only what the interpreter has loaded already, and keep raw
-observations. The modules beside this package turn those into facts later.
+observations. `fingerprint` turns those into facts later.
 """

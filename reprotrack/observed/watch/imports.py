@@ -12,15 +12,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
-    from reprotrack.observed.watch.deferred import DeferredPatches
+    from reprotrack.observed.patching import Patches
     from reprotrack.observed.watch.files import FileWatcher
 
 
 class ImportWatcher:
     """Listens to `exec`, since the `import` event misses importlib.import_module and runpy."""
 
-    def __init__(self, patches: DeferredPatches, files: FileWatcher) -> None:
-        self.started: dict[str, bool] = {}  # file: whether the user's own code imported it
+    def __init__(self, patches: Patches, files: FileWatcher) -> None:
+        # The user's files and each library's top file: whether the user's own code imported it.
+        self.started: dict[str, bool] = {}
         self._files = files
         patches.listen("exec", self._on_exec)
 
@@ -29,9 +30,11 @@ class ImportWatcher:
         if path.startswith("<"):
             return
         if is_installed(path):
-            name = installed_name(path)
-            if name and "/" not in name.removesuffix("/__init__.py"):
+            module = installed_name(path).removesuffix("/__init__.py")
+            if module and "/" not in module:
                 self.started.setdefault(path, origin(file_of(caller())) == "user")
-        elif origin(path := os.path.abspath(path)) == "user":
-            self._files.add_quietly(path, source=True)
+            return
+        path = os.path.abspath(path)
+        if origin(path) == "user":
+            self._files.add(path, source=True)
             self.started.setdefault(path, True)

@@ -4,51 +4,64 @@ from __future__ import annotations
 
 import os
 
+from reprotrack.errors import swallowed
+
 _MOST_BYTES = 4 << 20
 
 
 class WorkerLog:
-    """An anonymous file that children append to. Linux only; elsewhere workers are spawned, and go unseen."""
+    """An anonymous file that children append to. Linux only; elsewhere workers are spawned, and go unseen.
+
+    An entry is "r" or "w", a path, and a NUL.
+    """
 
     def __init__(self) -> None:
         self._descriptor: int | None = None
-        self._identity = (0, 0)
-        self._position = 0
+        self._identity = (0, 0)  # device and inode
+        self._drained_bytes = 0
 
     def open(self) -> None:
         """In the parent, before a fork."""
-        if self._descriptor is None and hasattr(os, "memfd_create"):
-            anonymous = os.memfd_create("reprotrack-reads")
-            try:
-                self._descriptor = os.open(f"/proc/self/fd/{anonymous}", os.O_RDWR | os.O_APPEND)
-            finally:
-                os.close(anonymous)
-            status = os.fstat(self._descriptor)
-            self._identity = (status.st_dev, status.st_ino)
-
-    def _size(self) -> int | None:
-        """None if the script closed our descriptor, whose number may now be a file of its own."""
+        if self._descriptor is not None or not hasattr(os, "memfd_create"):
+            return
+        anonymous = os.memfd_create("reprotrack-reads")
         try:
-            status = os.fstat(-1 if self._descriptor is None else self._descriptor)
-        except OSError:
+            # Opened again for O_APPEND, with which workers cannot write over each other.
+            self._descriptor = os.open(f"/proc/self/fd/{anonymous}", os.O_RDWR | os.O_APPEND)
+        finally:
+            os.close(anonymous)
+        status = os.fstat(self._descriptor)
+        self._identity = (status.st_dev, status.st_ino)
+
+    def _own_descriptor(self) -> int | None:
+        """None if the script closed it, since its number may now be a file of the script's."""
+        if self._descriptor is None:
             return None
-        return status.st_size if (status.st_dev, status.st_ino) == self._identity else None
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError as error:
+            swallowed(error)
+            return None
+        return self._descriptor if (status.st_dev, status.st_ino) == self._identity else None
 
     def append(self, path: str, *, written: bool) -> None:
-        size = self._size()
-        if self._descriptor is not None and size is not None and size < _MOST_BYTES:
-            os.write(self._descriptor, (b"w" if written else b"r") + os.fsencode(path) + b"\0")
+        descriptor = self._own_descriptor()
+        if descriptor is not None and os.fstat(descriptor).st_size < _MOST_BYTES:
+            mode = b"w" if written else b"r"
+            os.write(descriptor, mode + os.fsencode(path) + b"\0")
 
     def drain(self) -> list[tuple[str, bool]]:
         """The new entries, as (path, written)."""
-        size = self._size()
-        if self._descriptor is None or size is None:
+        descriptor = self._own_descriptor()
+        if descriptor is None:
             return []
-        *entries, unfinished = os.pread(self._descriptor, size - self._position, self._position).split(b"\0")
-        self._position = size - len(unfinished)
-        return [(os.fsdecode(entry[1:]), entry[:1] == b"w") for entry in entries]
+        size = os.fstat(descriptor).st_size
+        *entries, unfinished = os.pread(descriptor, size - self._drained_bytes, self._drained_bytes).split(b"\0")
+        self._drained_bytes = size - len(unfinished)
+        return [(os.fsdecode(entry[1:]), entry.startswith(b"w")) for entry in entries]
 
     def close(self) -> None:
-        if self._descriptor is not None and self._size() is not None:
-            os.close(self._descriptor)
+        descriptor = self._own_descriptor()
+        if descriptor is not None:
+            os.close(descriptor)
         self._descriptor = None

@@ -1,7 +1,9 @@
 import pytest
 
+from reprotrack.facts.details import Spelling
+from reprotrack.facts.respell import with_argument
 from reprotrack.facts.table import describe
-from reprotrack.observed.fingerprint.arguments import argument_facts, launcher_facts, read_invocation, with_argument
+from reprotrack.observed.fingerprint.arguments import PythonCommand, argument_facts, launcher_facts
 from reprotrack.schema.facts import Fact
 from tests.support.commands import write
 from tests.support.facts import facts_of, facts_of_command
@@ -22,7 +24,12 @@ PARSER = """
 
 def undeclared(line):
     words = ["python", "t.py", *line.split()]
-    return words, {fact.id: fact for fact in argument_facts(read_invocation(words, words[1:]), [], {}, hydra=False)}
+    facts = argument_facts(PythonCommand.parse(words, words[1:]), [], {}, hydra=False)
+    return words, {fact.id: fact for fact in facts}
+
+
+def values(facts):
+    return {fact_id: fact.value for fact_id, fact in facts.items()}
 
 
 def test_parsed_values_and_defaults_are_facts_and_each_can_be_set_alone():
@@ -45,7 +52,7 @@ def test_parsed_values_and_defaults_are_facts_and_each_can_be_set_alone():
     assert undo("arg.lr") == "--learn=1e-2 fit b.csv"
     assert undo("arg.sizes") == "fit b.csv --sizes 3 4"
     assert undo("arg.data") == "fit a.csv"
-    assert "--no-amp" not in with_argument(["python", "train.py", *typed], a["arg.amp"], b["arg.amp"])
+    assert with_argument(["python", "train.py", *typed], a["arg.amp"], b["arg.amp"])[2:] == typed[:2] + typed[3:]
     assert not describe("arg.lr", a["arg.lr"], b["arg.lr"]).echo
 
     edited = facts_of(PARSER.format(lr=0.2), "fit", "b.csv")
@@ -68,7 +75,7 @@ def test_click_options_are_parsed_values():
 
 def test_without_a_parser_the_words_are_split_sensibly():
     _, facts = undeclared("in.csv 7 --lr -0.5 depth=3 --fast --batch-size=8")
-    assert {key: fact.value for key, fact in facts.items()} == {
+    assert values(facts) == {
         "arg.1": "in.csv",
         "arg.2": "7",
         "arg.lr": "-0.5",
@@ -86,15 +93,13 @@ def test_setting_every_differing_option_gives_the_other_runs_facts(candidate, ba
     (command, present), (_, wanted) = undeclared(candidate), undeclared(baseline)
     for name in sorted(present.keys() | wanted.keys()):
         command = with_argument(command, present.get(name), wanted.get(name)) or command
-    assert {k: f.value for k, f in undeclared(" ".join(command[2:]))[1].items()} == {
-        k: f.value for k, f in wanted.items()
-    }
+    assert values(undeclared(" ".join(command[2:]))[1]) == values(wanted)
 
 
 def test_launcher_and_interpreter_options_can_be_set():
     def launched(command, original):
-        invocation = read_invocation(original.split(), ["t.py", "--lr", "1"])
-        return {fact.id: fact for fact in launcher_facts(invocation, command.split(), "/work")}
+        python = PythonCommand.parse(original.split(), ["t.py", "--lr", "1"])
+        return {fact.id: fact for fact in launcher_facts(python, command.split(), "/work")}
 
     one, two = (f"torchrun --standalone --nproc-per-node {n} t.py --lr 1" for n in (1, 2))
     a, b = (launched(command, "python -u t.py --lr 1")["launcher.nproc_per_node"] for command in (one, two))
@@ -117,6 +122,20 @@ def test_a_wrapper_script_is_code_and_its_own_words_cannot_be_set():
     assert with_argument(["sh", "go.sh", "4"], run["arg.lr"], None) is None
 
 
-@pytest.mark.parametrize("typed", ["{", "3", "[[1]]", '[["a"], []]'])
-def test_a_malformed_detail_sets_nothing(typed):
-    assert with_argument(["python", "t.py"], None, Fact("arg.x", "config", "1", detail={"typed": typed})) is None
+def test_a_spelling_is_stored_in_the_strings_of_format_1():
+    fact = undeclared("fit --lr=0.1 a.csv")[1]["arg.lr"]
+    assert fact.detail == {"typed": '[["--lr=0.1"]]', "at": "[1]", "script": "t.py", "before": "a.csv"}
+    assert Spelling.of(fact) == Spelling(typed=(("--lr=0.1",),), at=(1,), script="t.py", before="a.csv")
+
+
+@pytest.mark.parametrize(
+    "detail",
+    [
+        *({"typed": typed} for typed in ("{", "3", "[[1]]", '[["a"], []]')),
+        *({"typed": '[["a"]]', "at": at} for at in ("{", "[1, 2]", '["1"]')),
+    ],
+)
+def test_a_malformed_detail_sets_nothing(detail):
+    fact = Fact("arg.x", "config", "1", detail=detail)
+    assert with_argument(["python", "t.py", "a"], None, fact) is None
+    assert with_argument(["python", "t.py", "a"], fact, None) is None

@@ -1,10 +1,11 @@
-import json
 import os
 from pathlib import Path
 
+from reprotrack.facts.details import Listing, WrittenFiles
 from reprotrack.facts.table import describe
 from reprotrack.observed.fingerprint.contents import file_value
-from reprotrack.observed.watch import files
+from reprotrack.observed.watch.files import MOST_OF_A_SUFFIX
+from reprotrack.observed.watch.snapshot import COPY_BYTES, WHOLE_BYTES
 from tests.support.commands import write
 from tests.support.facts import facts_of, facts_of_command
 
@@ -18,7 +19,7 @@ def sparse(name, size, last=b"x"):
 def test_a_file_is_recorded_as_it_was_when_read():
     write("small.csv", "1,2\n")
     write("settings.json", '{"lr": 1}')
-    sparse("large.bin", files.COPY_BYTES + 1)
+    sparse("large.bin", COPY_BYTES + 1)
     before = {name: file_value(name) for name in ("small.csv", "settings.json", "large.bin")}
     run = facts_of("""
         for name in ("small.csv", "settings.json", "large.bin"):
@@ -30,34 +31,34 @@ def test_a_file_is_recorded_as_it_was_when_read():
     """)
     assert run.family("file.") == before
     assert run.kept("file.small.csv") == b"1,2\n"
-    assert b"# edited\n" not in run.kept("code.train.py") + b"\n"
+    assert run.kept("code.train.py") + b"# edited" == Path("train.py").read_bytes()
     assert run["file.small.csv"].detail["kept"].startswith("data/")
     assert run["file.settings.json"].detail["kept"].startswith("files/")
-    assert os.path.abspath("own.txt") in json.loads(run["files.written"].detail["paths"])
+    written = [*before, "own.txt", "train.py"]
+    assert list(WrittenFiles.of(run["files.written"]).paths) == [os.path.abspath(name) for name in written]
 
 
 def test_a_huge_file_is_sampled_to_its_last_byte_and_says_so():
-    values = []
-    for last in (b"x", b"y"):
-        sparse("huge.bin", files.WHOLE_BYTES + 1, last)
-        values.append(facts_of("open('huge.bin', 'rb')").value("file.huge.bin"))
-    assert values[0] != values[1]
-    assert "sampled" in values[0]
+    sparse("x.bin", WHOLE_BYTES + 1, b"x")
+    sparse("y.bin", WHOLE_BYTES + 1, b"y")
+    values = facts_of("open('x.bin', 'rb'), open('y.bin', 'rb')").family("file.")
+    assert values["x.bin"] != values["y.bin"]
+    assert values["x.bin"].endswith(" (1,073,741,825 bytes, sampled)")
 
 
 def test_a_folder_of_many_files_is_bounded_and_leaves_room_for_others():
-    for number in range(files.FILES_OF_A_KIND + 50):
+    for number in range(MOST_OF_A_SUFFIX + 50):
         write(f"images/{number}.png", str(number))
     write("weights.pt", "w")
     run = facts_of("import glob\nfor name in [*glob.glob('images/*'), 'weights.pt']: open(name).read()")
-    assert len(run.family("file.images/")) == files.FILES_OF_A_KIND
+    assert len(run.family("file.images/")) == MOST_OF_A_SUFFIX
     assert "(50 files" in run.value("files.more")
     assert "file.weights.pt" in run
     backwards = facts_of("import glob\nfor name in [*glob.glob('images/*')[::-1], 'weights.pt']: open(name).read()")
     assert backwards.value("files.more") == run.value("files.more")
     assert run.keys() - backwards.keys()
     assert all(describe(key, run[key], None).harmless for key in run.keys() - backwards.keys())
-    assert json.loads(run["listing.images"].detail["names"]) == os.listdir("images")
+    assert list(Listing.of(run["listing.images"]).names) == os.listdir("images")
 
 
 def test_reads_in_forked_workers_are_seen():
@@ -89,6 +90,7 @@ def test_native_readers_are_seen():
         pyarrow.parquet.read_table("own.parquet")
     """)
     assert set(run.family("file.")) == {"a.npy", "b.safetensors", "c.parquet"}
+    assert not run.family("unread.")
 
 
 def test_a_local_file_that_shadows_a_package_is_a_root_and_a_new_helper_is_not():

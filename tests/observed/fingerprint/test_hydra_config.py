@@ -1,9 +1,11 @@
+import random
+
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
+from reprotrack.facts.respell import with_argument
 from reprotrack.facts.table import describe
-from reprotrack.observed.fingerprint.arguments import with_argument
 from reprotrack.observed.fingerprint.hydra_config import HydraJob
 from reprotrack.schema.facts import read_facts
 from tests.support.commands import python, write
@@ -41,13 +43,14 @@ def conf():
 
 
 def job(tree):
-    return {fact.id: fact for fact in HydraJob(OmegaConf.create(tree), OmegaConf.create({})).facts()}
+    node = {"overrides": {"task": []}, "runtime": {"choices": {}, "config_sources": []}, "job": {"config_name": None}}
+    return {fact.id: fact for fact in HydraJob(OmegaConf.create(tree), OmegaConf.create(node)).facts()}
 
 
 def test_keys_are_resolved_without_calling_a_resolver_and_typed_ones_are_the_roots(conf):
     env = {"LOGIN": "planted-value", "DEPTH": "50000"}
     a, b = facts_of(APP, env=env), facts_of(APP, "model=big", "lr=2e-1", env=env)
-    assert b.done.stdout == python("train.py", env=env).stdout
+    assert b.done.stdout == f"{random.Random(0).random()}\n"
     assert b.family("config.") == {
         "steps": "3",
         "model": "big",
@@ -62,8 +65,7 @@ def test_keys_are_resolved_without_calling_a_resolver_and_typed_ones_are_the_roo
     }
     assert "planted" not in b.everything_stored()
     assert b.value("env.DEPTH") == "50000"
-    differing = [key for key in a.keys() | b.keys() if (key in a and a.value(key)) != (key in b and b.value(key))]
-    kinds = {key: describe(key, a.get(key), b.get(key)) for key in differing}
+    kinds = {key: describe(key, a.get(key), b.get(key)) for key in a.differing_from(b)}
     assert {key for key, kind in kinds.items() if not kind.echo and not kind.harmless} == {"config.model", "config.lr"}
     command = ["python", "train.py", "model=big", "lr=2e-1"]
     assert with_argument(command, b["config.lr"], a["config.lr"]) == command[:3]
@@ -76,10 +78,11 @@ def test_the_callback_finds_the_files_that_were_read_before_it(conf, tmp_path):
     facts = read_facts(tmp_path / "out/facts.json")
     files = {key for key in facts if key.startswith(("file.", "code."))}
     assert files == {"code.train.py", "file.conf/main.yaml", "file.conf/shared.yaml", "file.conf/model/small.yaml"}
+    assert [key for key in sorted(files) if "chosen" in facts[key].detail] == ["file.conf/model/small.yaml"]
     assert not [key for key in facts if "reprotrack" in key and key.startswith(("config.", "arg."))]
 
 
-@pytest.mark.parametrize("value", ["1e5", "null", "é (1)", "a=b", "it's", "back\\", "", 1e-8, None, True, [1, "2"]])
+@pytest.mark.parametrize("value", ["1e5", "null", "é (1)", "a=b", "it's", "C:\\a,b\\", "", 1e-8, None, True, [1, "2"]])
 def test_a_value_survives_as_an_override(value):
     override = job({"key": value})["config.key"].detail["override"]
     parsed = OverridesParser.create().parse_override(override).value()

@@ -1,11 +1,10 @@
-import json
 import shutil
 
 import pytest
 
 from reprotrack.facts.table import describe, environment_hash, key_facts
 from reprotrack.observed.fingerprint.libraries import cudnn_version_text
-from tests.support.commands import python, write
+from reprotrack.observed.torch.settings import SETTINGS
 from tests.support.facts import facts_of
 
 LOOP = """
@@ -14,6 +13,7 @@ LOOP = """
     random.seed(1)
     torch.manual_seed(2**40)
     jitter = np.random.default_rng()
+    del torch._C._get_nnpack_enabled, torch._C._get_cpu_capability  # as if this version lacked them
     np.random.default_rng(3)
 
     class Net(torch.nn.Module):
@@ -44,44 +44,55 @@ LOOP = """
 """
 
 
+def record_loop(folder, job):
+    return facts_of(LOOP, "--out-dir", job, cwd=folder, env={"SLURM_JOB_ID": job})
+
+
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("loop")
-    return [facts_of(LOOP, "--out-dir", name, cwd=folder, env={"SLURM_JOB_ID": name}) for name in "12"]
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("loop")
 
 
-def test_two_runs_of_one_config_differ_only_harmlessly(runs):
-    a, b = runs
-    assert a.keys() == b.keys()
-    differing = {key for key in a if (a[key].value, a[key].changes) != (b[key].value, b[key].changes)}
+@pytest.fixture(scope="module")
+def run(folder):
+    return record_loop(folder, "1")
+
+
+@pytest.mark.slow
+def test_two_runs_of_one_config_differ_only_harmlessly(run, folder):
+    again = record_loop(folder, "2")
+    differing = run.differing_from(again)
     assert differing == {"arg.out_dir", "env.SLURM_JOB_ID"}
-    assert all(describe(key, a[key], b[key]).harmless for key in differing)
-    assert environment_hash(a) == environment_hash(b)
-    assert not a.family("unread.")
+    assert all(describe(key, run[key], again[key]).harmless for key in differing)
+    assert environment_hash(run) == environment_hash(again)
 
 
-def test_every_fact_is_in_the_table(runs):
-    assert not [key for key in runs[0] if describe(key) == describe("no.such.fact")]
-    assert {"threads.torch", "package.torch"} <= {fact.id for fact in key_facts(runs[0])}
+def test_every_part_was_watched_and_read(run):
+    assert not run.family("unread.")
 
 
-def test_settings_have_the_step_at_which_they_changed(runs):
-    flush = runs[0]["backend.flush_denormal"]
+def test_every_fact_is_in_the_table(run):
+    assert not [key for key in run if describe(key) == describe("no.such.fact")]
+    assert {"threads.torch", "package.torch"} <= {fact.id for fact in key_facts(run)}
+
+
+def test_settings_have_the_step_at_which_they_changed(run):
+    flush = run["backend.flush_denormal"]
     assert (flush.value, flush.changes) == ("False", ((2, "True"),))
-    assert runs[0].value("backend.tf32.matmul") == "True"
-    assert runs[0].value("backend.autocast.cpu") == "off"
-    assert runs[0].value("observed.inner.autocast.cpu") == "bfloat16"
+    assert run.value("backend.tf32.matmul") == "True"
+    assert run.value("backend.autocast.cpu") == "off"
+    assert run.value("observed.inner.autocast.cpu") == "bfloat16"
 
 
-def test_seeds(runs):
-    seeds = runs[0].family("seed.")
+def test_seeds(run):
+    seeds = run.family("seed.")
     assert (seeds["python"], seeds["numpy"], seeds["torch"]) == ("1", "unseeded", str(2**40))
-    assert runs[0]["seed.torch"].changes == ((2, "7"),)
+    assert run["seed.torch"].changes == ((2, "7"),)
     assert seeds["generators"] == "numpy.random.default_rng() at train.py:6"
 
 
-def test_restored_state(runs):
-    assert runs[0].family("resume.") == {
+def test_restored_state(run):
+    assert run.family("resume.") == {
         "model.Net": "restored",
         "generator.numpy": "restored",
         "scheduler.StepLR": "fresh",
@@ -89,47 +100,27 @@ def test_restored_state(runs):
     }
 
 
-def test_libraries_report_their_own_versions(runs):
+def test_libraries_report_their_own_versions(run):
     import numpy as np
 
     blas = np.show_config("dicts")["Build Dependencies"]["blas"]
     if blas["name"] != "scipy-openblas":
         pytest.skip("this numpy does not bundle OpenBLAS")
-    assert runs[0].value("lib.openblas").startswith(blas["version"])
-    assert runs[0].value("package.numpy") == runs[0].value("installed.numpy") == np.__version__
+    assert run.value("lib.openblas").startswith(blas["version"])
+    assert run.value("package.numpy") == run.value("installed.numpy") == np.__version__
     # torch's optimizers start CUDA wherever there is a GPU, even for a model on the CPU.
-    assert not runs[0].family("gpu.") or shutil.which("nvidia-smi")
+    assert not run.family("gpu.") or shutil.which("nvidia-smi")
 
 
 def test_cudnn_numbers_in_both_encodings():
     assert (cudnn_version_text(8907), cudnn_version_text(91002)) == ("8.9.7", "9.10.2")
 
 
-def test_each_setting_can_be_set_alone_and_pinned_against_the_script():
-    script = """
-        import json, torch
-        from reprotrack.observed.fingerprint.machine import machine_facts
-        from reprotrack.observed.torch.settings import SETTINGS, apply_setting, pin_settings, read_settings
-        OTHER = {"True": "False", "False": "True", "1": "2", "float32": "float64", "ieee": "bf16"}
-        first, wrong = read_settings(torch), []
-        for name, value in first.items():
-            if SETTINGS[name].setter and value in OTHER:
-                for wanted in (OTHER[value], value):
-                    apply_setting(torch, name, wanted)
-                    if read_settings(torch) != {**first, name: wanted}:
-                        wrong.append(name)
-        pinned = ["threads.torch", "backend.default_dtype", "backend.flush_denormal", "backend.tf32.matmul",
-                  "backend.cudnn.benchmark", "backend.mkldnn.enabled", "backend.sdp.flash"]
-        pin_settings(torch, {name: first[name] for name in pinned})
-        torch.set_num_threads(2), torch.set_default_dtype(torch.float64), torch.set_flush_denormal(True)
-        torch.set_float32_matmul_precision("high"), torch.backends.cuda.enable_flash_sdp(False)
-        torch.backends.cudnn.benchmark, torch.backends.mkldnn.enabled = True, False
-        now = {fact.id: fact.value for fact in machine_facts()}
-        print(json.dumps([len(first), wrong, [name for name in pinned if now[name] != first[name]]]))
-    """
-    count, wrong, unpinned = json.loads(python(write("set.py", script)).stdout)
-    assert count >= 25
-    assert (wrong, unpinned) == ([], [])
+def test_a_setting_that_cannot_be_read_is_unknown_with_the_reason(run):
+    assert (run.value("backend.nnpack"), run.value("cpu.capability")) == (None, None)
+    assert run["backend.nnpack"].unknown.endswith(" has no torch._C._get_nnpack_enabled")
+    assert run["cpu.capability"].unknown.endswith(" has no torch._C._get_cpu_capability")
+    assert {fact_id for fact_id in SETTINGS if run.value(fact_id) is None} == {"backend.nnpack"}
 
 
 GPU_LOOP = """

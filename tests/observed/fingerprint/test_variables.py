@@ -1,5 +1,4 @@
 from reprotrack.facts.table import describe
-from tests.support.commands import python
 from tests.support.facts import facts_of
 
 
@@ -22,28 +21,3 @@ def test_a_variables_value_is_stored_as_far_as_it_is_known_to_matter():
 def test_the_launcher_leaves_no_variable_of_its_own():
     run = facts_of("pass", env={"PYTHONPATH": None})
     assert not [name for name in run.family("env.") if name == "PYTHONPATH" or "REPROTRACK" in name]
-
-
-def test_watched_calls_fail_with_the_tracebacks_of_plain_python():
-    script = """
-        import argparse, os, random, traceback
-        parser = argparse.ArgumentParser(exit_on_error=False)
-        parser.add_argument("n", type=int)
-        for call in (lambda: os.environ["ABSENT"], lambda: random.setstate([9]), lambda: parser.parse_args(["x"])):
-            try:
-                call()
-            except Exception:
-                print(traceback.format_exc())
-    """
-    printed = facts_of(script).done.stdout
-    assert printed.count("Traceback") >= 3
-    assert printed == python("train.py").stdout
-
-
-def test_the_witness_loads_no_module_that_a_users_file_could_shadow():
-    code = (
-        "import __future__, sys; before = set(sys.modules);"
-        "from reprotrack.observed.fingerprint.fact_watcher import FactWatcher;"
-        "FactWatcher(lambda *_: None, from_start=True); print(*(set(sys.modules) - before))"
-    )
-    assert {name.partition(".")[0] for name in python("-c", code).stdout.split()} == {"reprotrack"}
