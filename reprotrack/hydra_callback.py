@@ -73,8 +73,8 @@ class Reprotrack(Callback):
                 if recording is None:
                     return
                 _job = recording.__enter__()
-            if observer.current and observer.current.witness:
-                observer.current.witness.set_hydra(config, config.hydra)
+            if observer.current and observer.current.fact_watcher:
+                observer.current.fact_watcher.set_hydra(config, config.hydra)
         except Exception as error:
             swallowed(error)
             not_recording(describe(error))
