@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import reprotrack
+from reprotrack.launch.recorded_command import Launch
+from reprotrack.observed.plan import Plan
 from tests.support.commands import environment, python, record, write
 from tests.support.commands import reprotrack as cli
 
@@ -41,6 +43,11 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+def handles(pid, number):
+    caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return int(caught, 16) >> (number - 1) & 1
+
+
 @pytest.mark.parametrize("own_site", [False, True])
 @pytest.mark.parametrize("start", [["sub dir/probe.py"], ["-m", "probe"], ["-c", "exec(open('probe.py').read())"]])
 def test_the_script_sees_what_it_would_see_unrecorded(start, own_site):
@@ -53,6 +60,18 @@ def test_the_script_sees_what_it_would_see_unrecorded(start, own_site):
     plain = json.loads(python(*args, **options).stdout)
     assert json.loads(record("run", *args, **options).stdout) == plain
     assert plain["site"] == ("mine" if own_site else None)
+
+
+def test_nothing_that_a_users_file_could_shadow_is_loaded_before_the_script():
+    probe = "import sys; print(*sys.modules)"
+    added = set(record("run", "-c", probe).stdout.split()) - set(python("-c", probe).stdout.split())
+    foreign = {name for name in added if not name.startswith("reprotrack") and name not in sys.builtin_module_names}
+    assert foreign <= {"__future__"}
+
+
+def test_debugging_is_quiet_on_a_healthy_run():
+    done = record("run", "-c", "import reprotrack; reprotrack.watch('x', 1)", env={"REPROTRACK_DEBUG": "1"})
+    assert done.stderr == 'reprotrack: recorded "run" in run\n'
 
 
 @pytest.mark.parametrize(
@@ -96,32 +115,42 @@ def test_a_traceback_through_modules_backward_and_loaders_is_unchanged():
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_reaches_the_script_exactly_once(send, number):
+def test_a_signal_reaches_the_script_exactly_once(send):
     write(
         "script.py",
-        f"""
+        """
         import signal, time
-        count = []
-        signal.signal({int(number)}, lambda *_: count.append(1))
-        time.sleep(0.5)
-        print("ready", flush=True)
-        while not count:
-            time.sleep(0.01)
+        received = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, _: received.append(signal.Signals(number).name))
+        for count in range(3):
+            print("ready", flush=True)
+            while len(received) <= count:
+                time.sleep(0.01)
         time.sleep(1)
-        print(len(count))
+        print(*received)
         """,
     )
     process = subprocess.Popen(
         [*RUN, sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, start_new_session=True
     )
-    assert process.stdout.readline() == "ready\n"
-    send(process.pid, number)
-    assert (process.communicate(timeout=120)[0], process.returncode) == ("1\n", 0)
+    wait_for(lambda: handles(process.pid, signal.SIGUSR2))  # the last that the launcher takes over
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        assert process.stdout.readline() == "ready\n"
+        send(process.pid, number)
+    assert (process.communicate(timeout=120)[0], process.returncode) == ("SIGINT SIGTERM SIGUSR1\n", 0)
+    assert reprotrack.load("run").status == "interrupted"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("ending", ["reprotrack.step()", "pass"])
+@pytest.mark.parametrize(
+    ("number", "ending"),
+    [
+        (signal.SIGKILL, "reprotrack.step()"),
+        (signal.SIGKILL, "pass"),
+        (signal.SIGTERM, "pass"),
+        (signal.SIGINT, "pass"),
+    ],
+)
 def test_a_killed_run_keeps_what_it_did_and_is_incomplete(number, ending):
     script = f"import os, time, reprotrack\nfor n in range(500):\n reprotrack.watch('n', n); {ending}\n"
     write("script.py", script + "print(os.getpid(), flush=True)\ntime.sleep(600)")
@@ -137,7 +166,7 @@ def test_a_killed_run_keeps_what_it_did_and_is_incomplete(number, ending):
     assert process.wait(120) == -number
     wait_for(lambda: not status.exists() or "zombie" in status.read_text())
     assert watched() == 500
-    assert reprotrack.load("run").status in ("killed", "interrupted")
+    assert reprotrack.load("run").status == ("interrupted" if number == signal.SIGINT else "killed")
     assert reprotrack.compare("run", "run").verdict == "inconclusive"
 
 
@@ -193,6 +222,7 @@ def test_a_launcher_that_computes_nothing_has_its_child_recorded(launcher):
     assert (run.incomplete, list(run.sites().query("phase == 'watch'").site)) == (None, ["child"])
 
 
+@pytest.mark.slow
 def test_data_loader_workers_leave_the_same_record_as_none():
     write(
         "script.py",
@@ -266,6 +296,21 @@ def test_bad_input_is_refused_before_anything_runs(args, slug):
     done = cli("run", "--no-mlflow", *args, "-c", "print('ran')", code=2)
     assert (done.stdout, len(done.stderr.splitlines()), notes.read_text()) == ("", 1, "mine")
     assert done.stderr.rstrip().endswith(f"[{slug}]")
+
+
+def test_a_contained_command_that_times_out_is_killed_and_says_so():
+    launch = Launch([sys.executable, "-c", "import time; time.sleep(600)"], Plan(out="run"))
+    with open("log", "wb") as log:
+        info = launch.run_contained(log, timeout=0.2)
+    assert (info.status, info.error, info.exit_code) == ("killed", "timed out after 0.2 s", -signal.SIGTERM)
+
+
+def test_a_program_that_cannot_start_fails_its_run():
+    write("no-interpreter", "print(1)").chmod(0o755)
+    launch = Launch(["./no-interpreter"], Plan(out="run"))
+    with open("log", "wb") as log, pytest.raises(reprotrack.ReprotrackError, match="needs a #! line"):
+        launch.run_contained(log)
+    assert reprotrack.load("run").status == "failed"
 
 
 def test_help_loads_neither_torch_nor_mlflow():

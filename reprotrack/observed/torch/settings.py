@@ -293,7 +293,8 @@ def apply_setting(torch: Any, fact_id: str, value: str) -> None:
 def pin_settings(torch: Any, values: Mapping[str, str], patches: Patches | None = None) -> None:
     """Sets them, and sets them again after each call by which the script could change one. For trials only.
 
-    The caller may change `values` later. If this raises, such as MissingName, nothing stays patched.
+    The caller may change `values` later. If this raises, such as MissingName, nothing stays patched. An assignment to
+    `torch.backends.opt_einsum.enabled` calls no function, so it holds until the next of those calls.
     """
     patches = patches or Patches()
     setters = _setters(torch)

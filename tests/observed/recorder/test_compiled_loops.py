@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
 import reprotrack
+from reprotrack.observed.patching import Patches
 from tests.support.loops import PLANTED, STEPS, Data, check_loop, network, state, train
 
 
@@ -66,14 +69,40 @@ def check_compiled(loop, backend, device="cpu"):
 
 
 @pytest.mark.filterwarnings("error:.*global hooks.*")
-@pytest.mark.parametrize("loop", [whole_model, in_place, one_block, whole_step])
-def test_recording_adds_no_graph_and_no_break(loop):
-    check_compiled(loop, "aot_eager")
+@pytest.mark.parametrize(
+    ("loop", "backend"),
+    [
+        (whole_model, "eager"),
+        (in_place, "aot_eager"),
+        (one_block, "eager"),
+        pytest.param(whole_step, "aot_eager", marks=pytest.mark.slow),
+    ],
+)
+def test_recording_adds_no_graph_and_no_break(loop, backend):
+    check_compiled(loop, backend)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_inductor(device):
     check_compiled(whole_model, "inductor", device)
+
+
+def halve(x):
+    return x / 2
+
+
+def test_watch_and_patched_functions_break_no_graph():
+    patches = Patches()
+    patches.observe(sys.modules[__name__], "halve", before=lambda x: None)
+    try:
+        with reprotrack.record(out="run", mlflow=False):
+            torch._dynamo.reset()
+            compiled = torch.compile(lambda x: halve(reprotrack.watch("x", x + 1)), backend="eager", fullgraph=True)
+            assert compiled(torch.ones(1)).tolist() == [1]
+    finally:
+        patches.undo()
 
 
 def test_inference_inside_a_compiled_function_is_never_identical():

@@ -243,6 +243,18 @@ def test_neither_activations_nor_a_finished_model_are_kept_alive():
         assert weight() is None
 
 
+def test_transforms_in_a_data_loader_are_not_recorded():
+    class Transformed(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, number):
+            return nn.Softsign()(torch.ones(3))
+
+    run = recorded(lambda: [nn.Linear(3, 1)(batch) for batch in torch.utils.data.DataLoader(Transformed(), 2)])
+    assert labels(run, 0, "forward") == ["(model)"]
+
+
 def in_thread(work):
     thread = threading.Thread(target=work)
     thread.start()
@@ -259,6 +271,11 @@ def test_inference_in_a_second_thread_is_never_identical():
     model = nn.Linear(1, 1)
     run = recorded(lambda: (model(torch.ones(1)), in_thread(lambda: model(torch.rand(1)))))
     assert "second thread" in run.incomplete
+
+
+def test_transforms_in_a_prefetching_thread_leave_no_gap():
+    run = recorded(lambda: (nn.Linear(1, 1)(torch.ones(1)), in_thread(lambda: nn.Softsign()(torch.rand(1)))))
+    assert (run.incomplete, labels(run, 0, "forward")) == (None, ["(model)"])
 
 
 def test_mixed_devices_name_the_module_and_its_tensors(capfd):

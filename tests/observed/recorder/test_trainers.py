@@ -5,7 +5,7 @@ from torch import nn
 import reprotrack
 from tests.support.loops import PLANTED, STEPS, check_loop, network, state
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def lightning(data):
