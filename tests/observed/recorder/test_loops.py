@@ -227,6 +227,7 @@ LOOPS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_change_is_found_at_its_step(loop, device):

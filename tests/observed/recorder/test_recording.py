@@ -156,10 +156,22 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize(("value", "changed"), PAIRS)
-def test_watch_tells_equal_values_from_changed_ones(value, changed):
-    for name, item in (("a", value), ("b", pickle.loads(pickle.dumps(value))), ("c", changed)):
-        recorded(lambda item=item: reprotrack.watch("data", item), name)
+def watched_one_a_step(values, name):
+    """Each value's digests, by their paths."""
+    with reprotrack.record(out=name, mlflow=False):
+        for value in values:
+            reprotrack.watch("data", value)
+            reprotrack.step()
+    run = reprotrack.load(name)
+    return [dict(run.sites(step).query("phase == 'watch'").set_index("path").digest) for step in range(len(values))]
+
+
+def test_watch_tells_equal_values_from_changed_ones():
+    values, changed = zip(*PAIRS, strict=True)
+    digests = watched_one_a_step(values, "a")
+    assert watched_one_a_step(pickle.loads(pickle.dumps(values)), "b") == digests
+    for value, before, after in zip(values, digests, watched_one_a_step(changed, "c"), strict=True):
+        assert any(before[path] != after[path] for path in before.keys() & after.keys()), value
     assert reprotrack.compare("a", "b").verdict == "identical"
     assert reprotrack.compare("a", "c").first_divergence["site"] == "data"
 
