@@ -1,7 +1,7 @@
 """Blessings: which run is the baseline of a job, by whom, when and why.
 
-Each is a run of its own in a second experiment. So it outlives the run that it names, and deleting that run leaves a
-finding rather than a silent return to the baseline before.
+Each is a run of its own in a second experiment. So it outlives the run that it names: deleting that run makes the audit
+report a lost baseline, where it would otherwise return in silence to the baseline before.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
@@ -19,8 +19,8 @@ from xxhash import xxh3_128_hexdigest
 from reprotrack.audit import tags
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_text
-from reprotrack.report.markdown import escaped
-from reprotrack.results.audit import Blessing, Key
+from reprotrack.report.markdown_syntax import escaped, link
+from reprotrack.results.audit import BaselineKey, Blessing, timestamp
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.store import keys
@@ -33,29 +33,27 @@ from reprotrack.store.search import summarize
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-NO_REASON = "no reason given"
+_EXPERIMENT_SUFFIX = "-baselines"
+_MANGLED_NUMBER = 10**10  # above every real one: a blessing whose number cannot be read must not yield to an older
 
 
 class BaselineLost(ReprotrackError):
     def __init__(self, blessing: Blessing, problem: str) -> None:
         super().__init__(f'the baseline "{blessing.run_name}" ({blessing.run_id}) {problem}', "baseline-lost")
+        self.blessing = blessing
 
 
 def platform_of(facts: Mapping[str, Fact]) -> str:
     """The model of the device that computed, and nothing finer: an upgrade must show as a divergence."""
-
-    def value(name: str) -> str:
-        return (facts[name].value if name in facts else None) or ""
-
-    if "cuda" in value("observed.device"):
-        return value("gpu.model") or "unknown GPU"
-    return value("cpu.model") or "unknown CPU"
+    values = {name: fact.value for name, fact in facts.items() if fact.value}
+    if "cuda" in values.get("observed.device", ""):
+        return values.get("gpu.model", "unknown GPU")
+    return values.get("cpu.model", "unknown CPU")
 
 
 def current_user() -> str:
-    for name in ("GITHUB_ACTOR", "GITLAB_USER_LOGIN"):
-        if actor := os.environ.get(name):
-            return actor
+    if actor := os.environ.get("GITHUB_ACTOR") or os.environ.get("GITLAB_USER_LOGIN"):
+        return actor
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user can have no name
@@ -70,71 +68,50 @@ def check_blessable(record: Record) -> None:
         )
 
 
-def bless(store: Store, key: Key, record: Record, run_id: str, why: str | None) -> Blessing:
+def bless(store: Store, key: BaselineKey, record: Record, run_id: str, why: str | None) -> Blessing:
     """`run_id` is the record's copy in this store."""
     check_blessable(record)
-    earlier = blessings(store, key)
+    previous = current_blessing(store, key)
+    now = time.time()
     blessing = Blessing(
-        key,
-        run_id,
-        record.info.name,
-        record.hash,
-        current_user(),
-        time.time(),
-        redact_text((why or "").strip()) or NO_REASON,
-        earlier[-1].number + 1 if earlier else 1,
+        **vars(key),
+        run_id=run_id,
+        run_name=record.info.name,
+        hash=record.hash,
+        who=current_user(),
+        when=timestamp(now),
+        why=redact_text((why or "").strip()) or "no reason given",
+        number=previous.number + 1 if previous else 1,
     )
     experiment = store.experiment()
     run = store.run(run_id)
-    link = Links("").run(run.info.experiment_id if run else experiment, run_id)
-    labels = {
-        tags.KEY: _digest(key),
-        **key_tags(key),
-        tags.NUMBER: str(blessing.number),
-        tags.RUN_ID: run_id,
-        tags.RUN_NAME: blessing.run_name,
-        tags.HASH: blessing.run_hash,
-        tags.WHO: blessing.who,
-        tags.WHY: blessing.why,
-        "mlflow.user": blessing.who,
-        keys.DESCRIPTION: f"[The baseline]({link}), blessed by {escaped(blessing.who)}: {escaped(blessing.why)}",
-    }
+    run_url = Links("").run(run.info.experiment_id if run else experiment, run_id)
+    blessings_experiment = store.experiment(_blessings_experiment_name(store, experiment))
     # One request, so a blessing is there whole or not at all.
     name = f"{key.suite} {key.job} #{blessing.number}"
-    entry = store.create_run(store.experiment(_experiment_name(store, experiment)), name, blessing.when, labels)
-    store.end_run(entry.info.run_id, "FINISHED")
+    stored = store.create_run(blessings_experiment, name, now, _tags_of(blessing, run_url))
+    store.end_run(stored.info.run_id, "FINISHED")
     return blessing
 
 
-def key_tags(key: Key) -> dict[str, str]:
-    return {tags.SUITE: key.suite, tags.JOB: key.job, tags.PLATFORM: key.platform}
+def current_blessing(store: Store, key: BaselineKey) -> Blessing | None:
+    blessings = _search(store, keys.equals(keys.tag(tags.KEY), _searchable(key)))
+    return blessings[-1] if blessings else None
 
 
-def blessings(store: Store, key: Key | None = None, *, job: str | None = None) -> list[Blessing]:
-    """Those of one key, of one job's name, or all. Oldest first, so the last of a key names its baseline."""
-    from mlflow.entities import ViewType
+def blessings_of_job(store: Store, job: str) -> list[Blessing]:
+    """In any suite and on any platform."""
+    near_matches = _search(store, keys.equals(keys.tag(tags.JOB), job))
+    return [blessing for blessing in near_matches if blessing.job == job]
 
-    own = store.find_experiment()
-    if not (experiment := own and store.find_experiment(_experiment_name(store, own))):
-        return []
-    clause = f"{keys.tag(tags.KEY)} != ''" if job is None else keys.equals(keys.tag(tags.JOB), job)
-    clause = keys.equals(keys.tag(tags.KEY), _digest(key)) if key else clause
-    found: list[Blessing] = []
-    token = None
-    while True:
-        # Deleted ones count too: tidying the runs table must not move a baseline.
-        page = store.client.search_runs(
-            [experiment], clause, ViewType.ALL, PAGE, ["attributes.start_time ASC"], page_token=token
-        )
-        found += map(_blessing, page)
-        if not (token := page.token):
-            break
-    found = [blessing for blessing in found if job in (None, blessing.key.job)]
-    return sorted(found, key=lambda blessing: (blessing.number, blessing.when))
+
+def all_blessings(store: Store) -> list[Blessing]:
+    return _search(store, f"{keys.tag(tags.KEY)} != ''")
 
 
 def open_baseline(store: Store, blessing: Blessing) -> Record:
-    run = store.run(blessing.run_id) if blessing.run_id.isalnum() else None
+    """Raises BaselineLost unless the run still holds exactly what was blessed."""
+    run = blessed_run(store, blessing)
     if run is None:
         raise BaselineLost(blessing, "is no longer in MLflow")
     if run.info.lifecycle_stage != "active":
@@ -143,34 +120,83 @@ def open_baseline(store: Store, blessing: Blessing) -> Record:
         record = open_run(summarize(run))
     except ReprotrackError as error:
         if isinstance(error, StoreError) and error.slug != "store-failed":
-            raise
+            raise  # the store is down or refuses us, which says nothing about the baseline
         raise BaselineLost(blessing, f"cannot be read: {error.message.rstrip('.')}") from None
-    if record.hash != blessing.run_hash or record.incomplete:
+    if record.hash != blessing.hash or record.incomplete:
         raise BaselineLost(blessing, "no longer holds the digests that were blessed")
     return record
 
 
-def _experiment_name(store: Store, experiment: str) -> str:
-    return store.client.get_experiment(experiment).name + tags.BASELINES_SUFFIX
+def blessed_run(store: Store, blessing: Blessing) -> Run | None:
+    """The id comes from a tag, which anybody can edit, so it need not be one."""
+    return store.run(blessing.run_id) if blessing.run_id.isalnum() else None
 
 
-def _digest(key: Key) -> str:
-    """MLflow's filters cannot spell every name, and some databases ignore letter case."""
+def _search(store: Store, clause: str) -> list[Blessing]:
+    """In the order of their numbers, so the last of a key names its baseline."""
+    blessings = [_blessing_in(run) for run in _blessing_runs(store, clause)]
+    return sorted(blessings, key=lambda blessing: blessing.number)
+
+
+def _blessing_runs(store: Store, clause: str) -> Iterator[Run]:
+    """Oldest first. Deleted ones count too: tidying the runs table must not move a baseline."""
+    from mlflow.entities import ViewType
+
+    experiment = store.find_experiment()
+    if not experiment:
+        return
+    blessings_experiment = store.find_experiment(_blessings_experiment_name(store, experiment))
+    if not blessings_experiment:
+        return
+    token = None
+    while True:
+        page = store.client.search_runs(
+            [blessings_experiment], clause, ViewType.ALL, PAGE, ["attributes.start_time ASC"], page_token=token
+        )
+        yield from page
+        token = page.token
+        if not token:
+            return
+
+
+def _blessings_experiment_name(store: Store, experiment: str) -> str:
+    return store.client.get_experiment(experiment).name + _EXPERIMENT_SUFFIX
+
+
+def _searchable(key: BaselineKey) -> str:
+    """A hash, because MLflow's filters cannot spell every name, and some databases ignore letter case."""
     return xxh3_128_hexdigest(json.dumps([key.suite, key.job, key.platform]).encode())
 
 
-def _blessing(run: Run) -> Blessing:
-    def tag(name: str) -> str:
-        return run.data.tags.get(name, "")
+def _tags_of(blessing: Blessing, run_url: str) -> dict[str, str]:
+    description = f"{link('The baseline', run_url)}, blessed by {escaped(blessing.who)}: {escaped(blessing.why)}"
+    return {
+        tags.KEY: _searchable(blessing.key),
+        tags.SUITE: blessing.suite,
+        tags.JOB: blessing.job,
+        tags.PLATFORM: blessing.platform,
+        tags.NUMBER: str(blessing.number),
+        tags.RUN_ID: blessing.run_id,
+        tags.RUN_NAME: blessing.run_name,
+        tags.HASH: blessing.hash,
+        tags.WHO: blessing.who,
+        tags.WHY: blessing.why,
+        tags.USER: blessing.who,
+        keys.DESCRIPTION: description,
+    }
 
-    number = tag(tags.NUMBER)
+
+def _blessing_in(run: Run) -> Blessing:
+    stored = run.data.tags
+    number = stored.get(tags.NUMBER, "")
+    is_readable = number.isdecimal() and len(number) < 10
     return Blessing(
-        Key(tag(tags.SUITE), tag(tags.JOB), tag(tags.PLATFORM)),
-        tag(tags.RUN_ID),
-        tag(tags.RUN_NAME),
-        tag(tags.HASH),
-        tag(tags.WHO),
-        min(max(run.info.start_time or 0, 0) / 1000, 1e11),
-        tag(tags.WHY),
-        int(number) if number.isdecimal() and len(number) < 10 else 10**10,  # a mangled one must not yield to an older
+        **vars(tags.key_in(stored)),
+        run_id=stored.get(tags.RUN_ID, ""),
+        run_name=stored.get(tags.RUN_NAME, ""),
+        hash=stored.get(tags.HASH, ""),
+        who=stored.get(tags.WHO, ""),
+        when=timestamp((run.info.start_time or 0) / 1000),
+        why=stored.get(tags.WHY, ""),
+        number=int(number) if is_readable else _MANGLED_NUMBER,
     )

@@ -1,65 +1,59 @@
 """Hands a suite's jobs to one of Hydra's launchers.
 
-This module is also the Hydra app, run in a process of its own with a multirun job for each job of the suite. A worker
-only starts the job's command in yet another process, so nothing leaks from job to job. Results come back as files.
+The audit starts `fan_out_app` in a process of its own, as a multirun with one Hydra job for each job of the suite. The
+launcher takes a `BatchWorker` to wherever it runs them. The worker starts the job's command in yet another process, so
+nothing leaks from job to job. The two sides share only a folder, which holds the batch and a file for each result.
 """
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-import subprocess
 import sys
-from collections.abc import Generator, Mapping, Sequence
+import time
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from reprotrack.audit.attempts import last_lines, logged
-from reprotrack.audit.job import run_job
-from reprotrack.audit.order import Order
-from reprotrack.audit.suite import Launcher, Suite, read_suite
+from reprotrack.audit.context import AuditContext
+from reprotrack.audit.job_process import log_tail, redacted_log
+from reprotrack.audit.job_runner import JobRunner
+from reprotrack.audit.overrides import hydra_quoted
+from reprotrack.audit.suite import HydraLauncher, Job, Suite, read_suite
 from reprotrack.audit.suite_values import suggestion
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.launch.processes import running
-from reprotrack.report.plain import jsonable
 from reprotrack.results.audit import JobResult
 from reprotrack.schema.sealed import read_sealed, write_atomically, write_sealed
 
-_FOLDER = "launcher"
+_BATCH_FILE = "batch.json"
 _POLL_SECONDS = 0.2
-_PACKAGES = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "ray": "ray", "rq": "rq"}
-# Their workers are children of the audit. joblib caps the threads of each, which would change the jobs' bits.
-_LOCAL = ("basic", "joblib")
+_PLUGINS = {"joblib": "joblib", "submitit_slurm": "submitit", "submitit_local": "submitit", "ray": "ray", "rq": "rq"}
+_LOCAL_LAUNCHERS = ("basic", "joblib")
 
 
 @dataclass(frozen=True)
-class _Batch:
-    order: Order
-    jobs: tuple[str, ...]
+class _JobBatch:
+    context: AuditContext
+    job_names: tuple[str, ...]  # not the jobs themselves, since a command can hold a secret
     launcher: str
 
 
-def _overrides(launcher: Launcher) -> list[str]:
-    return [f"hydra/launcher={launcher.name}", *launcher.overrides]
-
-
-def check_launcher(launcher: Launcher) -> None:
+def check_launcher(launcher: HydraLauncher) -> None:
     """Finds a missing plugin or a misspelt option before any job runs."""
     from hydra import compose, initialize
     from hydra.errors import HydraException, MissingConfigException
 
     try:
         with initialize(version_base="1.3", config_path=None):
-            compose(overrides=_overrides(launcher), return_hydra_config=True)
+            compose(overrides=_launcher_overrides(launcher), return_hydra_config=True)
     except MissingConfigException as error:
-        package = _PACKAGES.get(launcher.name)
-        advice = f" Run `pip install hydra-{package}-launcher`." if package else ""
-        advice = advice or suggestion(launcher.name, [*_PACKAGES, *(error.options or ())]) or " Install its plugin."
+        advice = suggestion(launcher.name, [*_PLUGINS, *(error.options or ())]) or " Install its plugin."
+        if launcher.name in _PLUGINS:
+            advice = f" Run `pip install hydra-{_PLUGINS[launcher.name]}-launcher`."
         raise ReprotrackError(f'Hydra has no launcher "{launcher.name}" here.{advice}', "bad-launcher") from None
     except HydraException as error:
         problem = redact_text(str(error).partition("\n")[0].rstrip("."))
@@ -69,79 +63,86 @@ def check_launcher(launcher: Launcher) -> None:
 
 
 def fan_out(
-    suite: Suite, launcher: Launcher, order: Order, environ: Mapping[str, str]
+    suite: Suite, launcher: HydraLauncher, context: AuditContext, environ: Mapping[str, str]
 ) -> Generator[JobResult, None, None]:
-    """Yields each job's result as it arrives."""
-    folder = Path(order.folder, _FOLDER)
+    """Yields one result for each job, as it arrives."""
+    folder = Path(context.folder, "launcher")
     folder.mkdir()
-    write_sealed(folder / "batch.json", _Batch(order, tuple(job.name for job in suite.jobs), launcher.name))
-    command = [sys.executable, "-m", __name__, str(folder), "--multirun", f"+number=range({len(suite.jobs)})"]
-    command += [
-        *_overrides(launcher),
-        "hydra.sweep.dir=${results:}",
+    batch = _JobBatch(context, tuple(job.name for job in suite.jobs), launcher.name)
+    write_sealed(folder / _BATCH_FILE, batch)
+    command = _app_command(folder, launcher, len(suite.jobs))
+    log = folder / "launcher.log"
+    awaited = {_result_file(index): name for index, name in enumerate(batch.job_names)}
+    with (
+        redacted_log(log) as output,
+        running(command, own_session=False, env=environ, stdout=output, stderr=output) as app,
+    ):
+        has_ended = False
+        while not has_ended:
+            time.sleep(_POLL_SECONDS)
+            has_ended = app.poll() is not None  # before looking, so that the last look misses no result
+            for file in sorted(awaited.keys() & os.listdir(folder)):
+                del awaited[file]
+                yield decode_result((folder / file).read_bytes())
+    summary = f"the launcher {launcher.name} ended without a result for it"
+    last_line = log_tail(str(log), lines=1)
+    for name in awaited.values():
+        yield JobResult(name, "not_run", summary, log=str(log), output=last_line)
+
+
+def _launcher_overrides(launcher: HydraLauncher) -> list[str]:
+    return [f"hydra/launcher={launcher.name}", *launcher.overrides]
+
+
+def _app_command(folder: Path, launcher: HydraLauncher, jobs: int) -> list[str]:
+    sweep_folder = str(folder).replace("${", r"\${")  # even in quotes, that would start an interpolation
+    return [
+        *(sys.executable, "-m", "reprotrack.audit.fan_out_app", str(folder)),
+        "--multirun",
+        f"+job_index=range({jobs})",
+        *_launcher_overrides(launcher),
+        f"hydra.sweep.dir={hydra_quoted(sweep_folder)}",
         "hydra.output_subdir=null",
         "hydra.job.name=audit",
     ]
-    waiting = dict(enumerate(suite.jobs))
-    with (
-        logged(folder / "launcher.log") as log,
-        running(command, own_session=False, env=environ, stdout=log, stderr=log) as child,
-    ):
-        while child.returncode is None:
-            with swallowing(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS)
-            present = set(os.listdir(folder))
-            for number in [number for number in waiting if f"{number}.json" in present]:
-                del waiting[number]
-                yield msgspec.json.decode((folder / f"{number}.json").read_bytes(), type=JobResult)
-    problem = last_lines(folder / "launcher.log").rpartition("\n")[2]
-    for job in waiting.values():
-        summary = f"the launcher {launcher.name} ended without a result for it"
-        yield JobResult(job.name, "not_run", summary, log=str(folder / "launcher.log"), output=problem)
 
 
-@dataclass(frozen=True)
-class _Task:
-    """Pickled to the workers."""
+def _result_file(index: int) -> str:
+    return f"{index}.msgpack"
 
-    folder: Path
-    cwd: str
-    environ: dict[str, str] | None  # None leaves the worker's own, in which a scheduler names the GPUs
 
-    def __call__(self, config: Any) -> None:
-        os.chdir(self.cwd)
-        batch, number = read_sealed(self.folder / "batch.json", _Batch), int(config.number)
-        name = batch.jobs[number]
-        # Read again rather than passed along, since a command can hold a secret.
-        try:
-            job = {job.name: job for job in read_suite(batch.order.suite_file).jobs}[name]
-        except (ReprotrackError, KeyError):
-            result = JobResult(name, "not_run", "not run: the suite file changed while it waited")
+def encode_result(result: JobResult) -> bytes:
+    """As MessagePack, which has NaN and the infinities. The hook is for numpy's float64."""
+    return msgspec.msgpack.encode(result, enc_hook=float)
+
+
+def decode_result(content: bytes) -> JobResult:
+    return msgspec.msgpack.decode(content, type=JobResult)
+
+
+class BatchWorker:
+    """Made in the Hydra app's process, then pickled to each of the launcher's workers, where it runs one job."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._batch = read_sealed(folder / _BATCH_FILE, _JobBatch)
+        self._cwd = os.getcwd()
+        # joblib caps its workers' threads by variables, which would change the jobs' bits. On a cluster the worker's
+        # own variables must hold, since the scheduler names the GPUs in them.
+        self._environ = dict(os.environ) if self._batch.launcher in _LOCAL_LAUNCHERS else None
+
+    def run(self, index: int) -> None:
+        os.chdir(self._cwd)
+        name = self._batch.job_names[index]
+        if job := self._read_job(name):
+            environ = self._environ or dict(os.environ)
+            result = JobRunner(job, index, self._batch.context, environ, logging.getLogger("reprotrack").info).run()
         else:
-            result = run_job(
-                job, number, batch.order, self.environ or dict(os.environ), logging.getLogger(__name__).info
-            )
-        write_atomically(self.folder / f"{number}.json", json.dumps(jsonable(result)).encode())
+            result = JobResult(name, "not_run", "not run: the suite file changed while it waited")
+        write_atomically(self._folder / _result_file(index), encode_result(result))
 
-
-def _main(arguments: Sequence[str]) -> None:
-    import hydra
-    from omegaconf import OmegaConf
-
-    folder = Path(arguments[0])
-    batch = read_sealed(folder / "batch.json", _Batch)
-    sys.argv[1:] = arguments[1:]
-    OmegaConf.register_new_resolver("results", lambda: str(folder))  # a path need not fit the grammar of overrides
-    task = _Task(folder, os.getcwd(), dict(os.environ) if batch.launcher in _LOCAL else None)
-
-    @hydra.main(version_base="1.3", config_path=None)
-    def app(config: Any) -> None:
-        task(config)
-
-    app()
-
-
-if __name__ == "__main__":
-    from reprotrack.audit import fan_out as importable  # so that workers unpickle the task by name
-
-    importable._main(sys.argv[1:])
+    def _read_job(self, name: str) -> Job | None:
+        jobs: tuple[Job, ...] = ()
+        with swallowing(ReprotrackError):
+            jobs = read_suite(self._batch.context.suite_file).jobs
+        return next((job for job in jobs if job.name == name), None)

@@ -6,17 +6,19 @@ import itertools
 import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from reprotrack.audit import suite_values as values
-from reprotrack.audit.located_yaml import Mistake, Node, read_yaml
+from reprotrack.audit import suite_values
+from reprotrack.audit.overrides import override, read_matrix, read_overrides
+from reprotrack.audit.suite_yaml import SuiteEntry, SuiteMistake, compose_suite
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_command, redact_text
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.results.audit import ListedJob, SuiteListing
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, LEVELS
 
 MAX_JOBS = 10_000
@@ -24,15 +26,15 @@ MAX_REPEATS = 100
 MAX_NAME = 500
 MAX_SETTINGS = 1000  # overrides and variables of one job
 DEFAULT_TIMEOUT = 6 * 3600.0
-DEFAULT_APP = "python train.py"
+DEFAULT_COMMAND = "python train.py"
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    command: str | tuple[str, ...]
+    command: str | tuple[str, ...]  # a line, or its words
     overrides: tuple[str, ...] = ()
-    env: dict[str, str | None] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)  # None unsets
     cwd: str | None = None  # as written: relative to the suite's folder
     timeout: float | None = DEFAULT_TIMEOUT
     repeats: int = 1
@@ -44,9 +46,9 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class HydraLauncher:
     name: str
-    overrides: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()  # its options
 
 
 @dataclass(frozen=True)
@@ -54,40 +56,47 @@ class Suite:
     name: str
     path: Path
     jobs: tuple[Job, ...]
-    launcher: Launcher | None = None
+    launcher: HydraLauncher | None = None
 
     def only(self, patterns: Sequence[str]) -> Suite:
-        """The jobs with these names. A matrix's name, or a pattern with `*`, selects several."""
-        chosen: set[str] = set()
-        for pattern in patterns:
-            wildcard = pattern.replace("[", "[[]")
-            names = {
-                job.name
-                for job in self.jobs
-                if fnmatchcase(job.name, wildcard) or fnmatchcase(job.name, f"{wildcard}[[]*]")
-            }
-            if not names:
-                hint = values.suggestion(pattern, [job.name for job in self.jobs]) or " --list shows its jobs."
-                raise ReprotrackError(f'{self.path} has no job "{pattern}".{hint}', "unknown-job")
-            chosen |= names
-        return replace(self, jobs=tuple(job for job in self.jobs if job.name in chosen)) if patterns else self
+        """The jobs with these names, or all if there is none. A matrix's name, or one with `*`, selects several."""
+        if not patterns:
+            return self
+        chosen = {name for pattern in patterns for name in self._names_matching(pattern)}
+        return replace(self, jobs=tuple(job for job in self.jobs if job.name in chosen))
+
+    def _names_matching(self, pattern: str) -> list[str]:
+        names = [job.name for job in self.jobs]
+        wildcard = pattern.replace("[", "[[]")  # a bracket is part of a name
+        as_matrix = wildcard + "[[]*]"
+        matching = [name for name in names if fnmatchcase(name, wildcard) or fnmatchcase(name, as_matrix)]
+        if not matching:
+            hint = suite_values.suggestion(pattern, names) or " --list shows its jobs."
+            raise ReprotrackError(f'{self.path} has no job "{pattern}".{hint}', "unknown-job")
+        return matching
 
 
-# A job's settings. At the top of the file, each is the default of every job.
-_SETTINGS: dict[str, Callable[[Node, str], Any]] = {
-    "command": values.command,
-    "overrides": values.overrides,
-    "matrix": values.matrix,
-    "env": values.variables,
-    "cwd": values.text,
-    "timeout": values.duration,
-    "repeats": lambda node, key: values.whole_number(node, key, 1, MAX_REPEATS),
-    "tolerance": values.tolerance,
-    "level": lambda node, key: values.choice(node, key, LEVELS),
-    "keep": values.size,
-    "explain": values.switch,
-    "check": values.switch,
+@dataclass(frozen=True)
+class _JobTemplate:
+    """The settings at the top of the file, or those of one entry of `jobs` before its matrix is multiplied out."""
+
+    job: Job  # its command is empty until one is given
+    matrix: Sequence[Sequence[str]] = ()
+
+
+# Fields of Job that a job's own value replaces. Its `env` and `overrides` add to those at the top instead.
+_READERS: dict[str, Callable[[SuiteEntry], object]] = {
+    "command": suite_values.command,
+    "cwd": suite_values.text,
+    "timeout": suite_values.duration,
+    "repeats": partial(suite_values.whole_number, least=1, most=MAX_REPEATS),
+    "tolerance": suite_values.tolerance,
+    "level": partial(suite_values.choice, options=LEVELS),
+    "keep": suite_values.size,
+    "explain": suite_values.switch,
+    "check": suite_values.switch,
 }
+_JOB_KEYS = ("name", "overrides", "matrix", "env", *_READERS)
 
 
 def is_suite_file(suite: str) -> bool:
@@ -97,97 +106,115 @@ def is_suite_file(suite: str) -> bool:
 
 def read_suite(path: str | os.PathLike[str]) -> Suite:
     try:
-        return _suite(read_yaml(Path(path)), Path(os.path.abspath(path)))
-    except Mistake as mistake:
-        raise mistake.located(Path(path)) from None
+        return _suite(compose_suite(Path(path)), Path(os.path.abspath(path)))
+    except SuiteMistake as mistake:
+        raise ReprotrackError(redact_text(f"{path}, line {mistake.line}: {mistake.problem}"), mistake.slug) from None
 
 
-def suite_json(suite: Suite) -> dict[str, Any]:
-    def row(job: Job) -> dict[str, Any]:
-        line = redact_text(job.command) if isinstance(job.command, str) else shlex.join(redact_command(job.command))
-        limits = job.tolerance and {"ulp": job.tolerance.ulp, "atol": job.tolerance.atol, "rtol": job.tolerance.rtol}
-        return {
-            "name": job.name,
-            "command": " ".join([line, *map(shlex.quote, redact_command(job.overrides))]),
-            "repeats": job.repeats,
-            "timeout": job.timeout,
-            "tolerance": limits,
-        }
-
-    return {"suite": suite.name, "launcher": suite.launcher and suite.launcher.name, "jobs": list(map(row, suite.jobs))}
+def list_suite(suite: Suite) -> SuiteListing:
+    jobs = tuple(
+        ListedJob(job.name, _shown_command(job), job.repeats, job.timeout, job.tolerance) for job in suite.jobs
+    )
+    return SuiteListing(suite.name, suite.launcher.name if suite.launcher else None, jobs)
 
 
-def _suite(root: Node, path: Path) -> Suite:
+def _shown_command(job: Job) -> str:
+    overrides = redact_command(job.overrides)
+    if isinstance(job.command, str):
+        return " ".join([redact_text(job.command), *map(shlex.quote, overrides)])
+    return shlex.join([*redact_command(job.command), *overrides])
+
+
+def _suite(root: SuiteEntry, path: Path) -> Suite:
     example = "Start with: jobs: [{name: train, command: python train.py}]"
-    if not isinstance(root.value, dict):
-        raise Mistake(root.line, f'a suite is a mapping with the key "jobs". {example}')
-    top = values.fields(root, "a suite", ("name", "jobs", "launcher", *_SETTINGS))
-    listed = top.get("jobs", Node(None, root.line))
-    if not listed.value:
-        raise Mistake(listed.key_line or listed.line, f"the suite has no jobs, so it would check nothing. {example}")
-    if not isinstance(listed.value, list):
-        raise values.wrong(listed, "jobs", 'a list, with "- " before each job')
+    if not root.is_mapping:
+        raise SuiteMistake(root.line, f'a suite is a mapping with the key "jobs". {example}')
+    top = suite_values.fields(root, ("jobs", "launcher", *_JOB_KEYS))
+    listed = top.get("jobs")
+    if listed is None or listed.is_null or not listed.as_list():
+        raise SuiteMistake((listed or root).line, f"the suite has no jobs, so it would check nothing. {example}")
+    if not listed.is_list:
+        raise listed.wrong('a list, with "- " before each job')
 
-    defaults = _settings(top)
-    jobs: list[Job] = []
-    lines: dict[str, int] = {}
-    for node in listed.value:
-        for job in _jobs(node, defaults, MAX_JOBS - len(jobs)):
-            if job.name in lines:
-                problem = f'there is already a job "{job.name}" on line {lines[job.name]}. Each needs its own name.'
-                raise Mistake(node.line, problem)
-            lines[job.name] = node.line
-            jobs.append(job)
+    defaults = _with_settings(_JobTemplate(Job(name="", command="")), top)
+    jobs = _all_jobs(listed.called("a job").as_list(), defaults)
     name = _name(top["name"]) if "name" in top else path.stem
-    return Suite(name, path, tuple(jobs), _launcher(top["launcher"]) if "launcher" in top else None)
+    return Suite(name, path, jobs, _launcher(top.get("launcher")))
 
 
-def _settings(given: dict[str, Node]) -> dict[str, Any]:
-    return {key: _SETTINGS[key](node, key) for key, node in given.items() if key in _SETTINGS}
+def _with_settings(template: _JobTemplate, given: Mapping[str, SuiteEntry]) -> _JobTemplate:
+    settings = {key: _READERS[key](entry) for key, entry in given.items() if key in _READERS}
+    job = replace(template.job, **settings)  # type: ignore[arg-type]
+    if "env" in given:
+        job = replace(job, env=job.env | suite_values.variables(given["env"]))
+    if "overrides" in given:
+        job = replace(job, overrides=job.overrides + read_overrides(given["overrides"]))
+    if "matrix" in given:
+        return _JobTemplate(job, read_matrix(given["matrix"]))
+    return _JobTemplate(job, template.matrix)
 
 
-def _name(node: Node) -> str:
-    name = values.word(node, "name").strip()
+def _all_jobs(entries: Sequence[SuiteEntry], defaults: _JobTemplate) -> tuple[Job, ...]:
+    jobs: list[Job] = []
+    line_by_name: dict[str, int] = {}
+    for entry in entries:
+        for job in _jobs_of(entry, defaults, room=MAX_JOBS - len(jobs)):
+            if job.name in line_by_name:
+                first = line_by_name[job.name]
+                problem = f'there is already a job "{job.name}" on line {first}. Each needs its own name.'
+                raise SuiteMistake(entry.line, problem)
+            line_by_name[job.name] = entry.line
+            jobs.append(job)
+    return tuple(jobs)
+
+
+def _jobs_of(entry: SuiteEntry, defaults: _JobTemplate, room: int) -> list[Job]:
+    """One job for each point of the entry's matrix. `room` is how many more the suite may have."""
+    given = suite_values.fields(entry, _JOB_KEYS)
+    if "name" not in given:
+        raise SuiteMistake(entry.line, 'this job has no "name". Give it one: its baseline is kept under that name.')
+    name = _name(given["name"])
+    template = _with_settings(defaults, given)
+    if not (template.job.command or template.job.overrides or template.matrix):
+        raise SuiteMistake(entry.line, f'the job "{name}" has no "command". Give it one, or overrides for train.py.')
+    if problem := _excess(name, template, room):
+        raise SuiteMistake(entry.line, problem, "suite-too-large")
+
+    job = replace(template.job, name=name, command=template.job.command or DEFAULT_COMMAND)
+    if not template.matrix:
+        return [job]
+    return [
+        replace(job, name=f"{name}[{','.join(map(redact_text, point))}]", overrides=job.overrides + point)
+        for point in itertools.product(*template.matrix)
+    ]
+
+
+def _excess(name: str, template: _JobTemplate, room: int) -> str | None:
+    """Which limit the template's jobs would pass, if any."""
+    if len(template.job.overrides) + len(template.job.env) > MAX_SETTINGS:
+        return f'"{name}" has more than {MAX_SETTINGS:,} overrides and variables. Move them to a config file.'
+    if math.prod(map(len, template.matrix)) > room:
+        return f'with "{name}" the suite has more than {MAX_JOBS:,} jobs. Shrink the matrix, or split the suite.'
+    longest_point = sum(max(map(len, axis)) for axis in template.matrix)
+    if longest_point > MAX_NAME:
+        return f'a point of the matrix of "{name}" has over {MAX_NAME} characters. Move fixed values to overrides.'
+    return None
+
+
+def _name(entry: SuiteEntry) -> str:
+    name = suite_values.word(entry).strip()
     if len(name) > MAX_NAME or "\n" in name:
-        raise values.wrong(node, "name", f"one line of at most {MAX_NAME} characters")
+        raise entry.wrong(f"one line of at most {MAX_NAME} characters")
     return name
 
 
-def _jobs(node: Node, defaults: dict[str, Any], room: int) -> list[Job]:
-    given = values.fields(node, "a job", ("name", *_SETTINGS))
-    if "name" not in given:
-        raise Mistake(node.line, 'this job has no "name". Give it one: its baseline is kept under that name.')
-    name, own = _name(given["name"]), _settings(given)
-    settings = {**defaults, **own}
-    settings["env"] = {**defaults.get("env", {}), **own.get("env", {})}
-    shared = (*defaults.get("overrides", ()), *own.get("overrides", ()))
-    axes = settings.pop("matrix", [])
-    if "command" not in settings and not shared and not axes:
-        raise Mistake(node.line, f'the job "{name}" has no "command". Give it one, or overrides for train.py.')
-    if len(shared) + len(settings["env"]) > MAX_SETTINGS:
-        problem = f'"{name}" has more than {MAX_SETTINGS:,} overrides and variables. Move them to a config file.'
-        raise Mistake(node.line, problem, "suite-too-large")
-    if math.prod(map(len, axes)) > room:
-        problem = f'with "{name}" the suite has more than {MAX_JOBS:,} jobs. Shrink the matrix, or split the suite.'
-        raise Mistake(node.line, problem, "suite-too-large")
-
-    jobs = []
-    for point in itertools.product(*axes):
-        if sum(map(len, point)) > MAX_NAME:
-            problem = (
-                f'a point of the matrix of "{name}" has over {MAX_NAME} characters. Move fixed values to overrides.'
-            )
-            raise Mistake(node.line, problem, "suite-too-large")
-        full_name = f"{name}[{','.join(map(redact_text, point))}]" if point else name
-        jobs.append(Job(full_name, **{"command": DEFAULT_APP, **settings, "overrides": (*shared, *point)}))
-    return jobs
-
-
-def _launcher(node: Node) -> Launcher | None:
-    if not isinstance(node.value, dict):
-        return Launcher(values.text(node, "launcher")) if node.value else None
-    options = dict(node.value)
+def _launcher(entry: SuiteEntry | None) -> HydraLauncher | None:
+    if entry is None or entry.is_null or (entry.is_text and not entry.written):
+        return None
+    if not entry.is_mapping:
+        return HydraLauncher(suite_values.text(entry))
+    options = entry.as_mapping()
     if "name" not in options:
-        raise Mistake(node.line, 'the launcher has no "name". Write launcher: {name: joblib, n_jobs: 4}.')
-    name = values.text(options.pop("name"), "the launcher's name")
-    return Launcher(name, tuple(values.override(f"hydra.launcher.{key}", item) for key, item in options.items()))
+        raise SuiteMistake(entry.line, 'the launcher has no "name". Write launcher: {name: joblib, n_jobs: 4}.')
+    name = suite_values.text(options.pop("name").called("the launcher's name"))
+    return HydraLauncher(name, tuple(override(f"hydra.launcher.{key}", value) for key, value in options.items()))

@@ -1,11 +1,16 @@
 """The MLflow tags that docs/audit.md promises."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from reprotrack.results.audit import BaselineKey
+
 # On a job's run, and the first three on a blessing.
 SUITE = "reprotrack.suite"
 JOB = "reprotrack.job"
 PLATFORM = "reprotrack.platform"
 STATUS = "reprotrack.audit"  # on the parent run too
-PARENT = "mlflow.parentRunId"
 
 # On a blessing.
 KEY = "reprotrack.blessing.key"
@@ -16,4 +21,10 @@ HASH = "reprotrack.blessing.hash"
 WHO = "reprotrack.blessing.who"
 WHY = "reprotrack.blessing.why"
 
-BASELINES_SUFFIX = "-baselines"  # of the experiment that holds the blessings
+# MLflow's own.
+PARENT = "mlflow.parentRunId"
+USER = "mlflow.user"
+
+
+def key_in(run_tags: Mapping[str, str]) -> BaselineKey:
+    return BaselineKey(run_tags.get(SUITE, ""), run_tags.get(JOB, ""), run_tags.get(PLATFORM, ""))

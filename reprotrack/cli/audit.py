@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from reprotrack.cli.output import FAILED, INCONCLUSIVE, PASSED, answer, answer_json, json_option, tell
 from reprotrack.errors import ReprotrackError
+
+if TYPE_CHECKING:  # each function imports what it needs, so that `--help` starts at once
+    from reprotrack.audit.context import AuditOptions
+    from reprotrack.audit.suite import Suite
+    from reprotrack.results.audit import Audit
 
 _EXIT_CODES = {"passed": PASSED, "failed": FAILED, "inconclusive": INCONCLUSIVE}
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -44,42 +50,63 @@ def command(
     Commands run in the suite file's folder. Exit codes: 0 every job passed or was blessed, 1 a job failed,
     2 bad usage or suite, 3 a job could not be judged, as when it has no baseline.
     """
-    from reprotrack.audit.suite import read_suite, suite_json
-    from reprotrack.report.audit import audit_text, suite_text
+    from reprotrack.audit.context import AuditOptions
+    from reprotrack.audit.suite import read_suite
 
     if reason is not None and not bless:
         raise click.UsageError("--reason goes with --bless.")
     suite = read_suite(suite_file).only(patterns)
     if list_only:
-        if as_json:
-            answer_json(suite_json(suite))
-        else:
-            answer(suite_text(suite_json(suite)))
+        _list(suite, as_json)
         return PASSED
+    if no_launcher:
+        suite = replace(suite, launcher=None)
+    for path in filter(None, (junit, markdown)):
+        _empty_output(path, suite_file)
+    audit = _run(suite, AuditOptions(bless, reason, platform, explain=not no_explain))
+    _report(audit, as_json, junit, markdown)
+    return _EXIT_CODES[audit.verdict]
 
-    from reprotrack.audit.run import run_audit
+
+def _list(suite: Suite, as_json: bool) -> None:
+    from reprotrack.audit.suite import list_suite
+    from reprotrack.report.audit import suite_text
+
+    if as_json:
+        answer_json(list_suite(suite))
+    else:
+        answer(suite_text(list_suite(suite)))
+
+
+def _run(suite: Suite, options: AuditOptions) -> Audit:
+    from reprotrack.audit.suite_runner import run_audit
     from reprotrack.launch.signals import termination_as_interrupt
+
+    with termination_as_interrupt():  # a cancelled audit ends its job's processes and writes what it has
+        return run_audit(suite, options, tell)
+
+
+def _report(audit: Audit, as_json: bool, junit: Path | None, markdown: Path | None) -> None:
+    from reprotrack.report.audit import audit_text
+    from reprotrack.report.audit_markdown import audit_markdown
     from reprotrack.report.junit import junit_xml
-    from reprotrack.report.markdown import audit_markdown
-    from reprotrack.results.audit import audit_json
     from reprotrack.store.links import links_for
 
-    outputs = [(path, render) for path, render in ((junit, junit_xml), (markdown, audit_markdown)) if path]
-    for path, _ in outputs:
-        if path.exists() and path.samefile(suite_file):
-            raise click.UsageError(f"{path} is the suite itself. Name another file for the output.")
-        _write(path, "")  # a bad path shows now and not in the morning, and last night's file cannot pass for tonight's
-    suite = replace(suite, launcher=None) if no_launcher else suite
-    with termination_as_interrupt():  # a cancelled audit ends its job's processes and writes what it has
-        audit = run_audit(suite, bless=bless, reason=reason, platform=platform, explain=not no_explain, progress=tell)
-    body = audit_json(audit)
     if as_json:
-        answer_json(body)
+        answer_json(audit)
     else:
-        answer(audit_text(body, needs_ui=links_for().needs_ui))
-    for path, render in outputs:
-        _write(path, render(body))
-    return _EXIT_CODES[audit.verdict]
+        answer(audit_text(audit, needs_ui=links_for().needs_ui))
+    if junit:
+        _write(junit, junit_xml(audit))
+    if markdown:
+        _write(markdown, audit_markdown(audit))
+
+
+def _empty_output(path: Path, suite_file: Path) -> None:
+    """So that a bad path shows now and not in the morning, and last night's file cannot pass for tonight's."""
+    if path.exists() and path.samefile(suite_file):
+        raise click.UsageError(f"{path} is the suite itself. Name another file for the output.")
+    _write(path, "")
 
 
 def _write(path: Path, text: str) -> None:

@@ -23,12 +23,10 @@ def command(
     """
     from reprotrack.audit.bless import bless_run
     from reprotrack.report.audit import blessing_text
-    from reprotrack.results.audit import blessing_json
 
-    blessing, earlier = bless_run(ref, suite=suite, job=job, platform=platform, reason=reason, tell=tell)
-    body, replaced = blessing_json(blessing), blessing_json(earlier) if earlier else None
+    blessing = bless_run(ref, suite=suite, job=job, platform=platform, reason=reason, tell=tell)
     if as_json:
-        answer_json({**body, "replaces": replaced})
+        answer_json(blessing)
     else:
-        answer(blessing_text(body, replaced))
+        answer(blessing_text(blessing))
     return PASSED

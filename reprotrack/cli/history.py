@@ -18,13 +18,13 @@ def command(job: str | None, suite: str | None, platform: str | None, everything
 
     Without JOB, show every job. Times are UTC.
     """
-    from reprotrack.audit.history import DEFAULT_BOUNDARIES, history, history_json
+    from reprotrack.audit.history import DEFAULT_BOUNDARIES, read_history
     from reprotrack.report.history import history_text
 
     boundaries = None if everything else DEFAULT_BOUNDARIES
-    body = history_json(history(job, suite=suite, platform=platform, boundaries=boundaries))
+    history = read_history(job, suite=suite, platform=platform, boundaries=boundaries)
     if as_json:
-        answer_json(body)
+        answer_json(history)
     else:
-        answer(history_text(body, boundaries))
+        answer(history_text(history, boundaries))
     return PASSED

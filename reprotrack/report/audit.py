@@ -1,100 +1,133 @@
-"""An audit's JSON as terminal text."""
+"""An audit, a suite and a blessing as terminal text, and the words that an audit's other outputs share."""
 
 from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from reprotrack.report.comparison import change_text, count, one_line
+from reprotrack.report.wording import count, fact_text, labelled
+from reprotrack.results.audit import Audit, Blessing, JobResult, JobStatus, ListedJob, NewBlessing, SuiteListing
 
-_ORDER = ("failed", "inconclusive", "blessed", "passed")
-_LABEL_WIDTH = 10
-
-
-def tally(audit: dict[str, Any]) -> str:
-    counts = Counter(job["status"] for job in audit["jobs"])
-    return ", ".join(f"{counts[status]} {status}" for status in _ORDER if counts[status])
+_WORST_FIRST: tuple[JobStatus, ...] = ("failed", "inconclusive", "blessed", "passed")
+_STATUS_WIDTH = 14
+_SUSPECTS = 3
 
 
-def worst_first(audit: dict[str, Any]) -> list[dict[str, Any]]:
-    return sorted(audit["jobs"], key=lambda job: _ORDER.index(job["status"]))
+class JobDetail(NamedTuple):
+    label: str
+    text: str
 
 
-def headline(audit: dict[str, Any]) -> str:
-    blessed = audit["verdict"] == "passed" and any(job["status"] == "blessed" for job in audit["jobs"])
-    return "BLESSED" if blessed else audit["verdict"].upper()
+def headline(audit: Audit) -> str:
+    if audit.verdict == "passed" and any(job.status == "blessed" for job in audit.jobs):
+        return "BLESSED"
+    return audit.verdict.upper()
 
 
-def blessed_by(blessing: dict[str, Any]) -> str:
-    return f"blessed by {blessing['who']} on {blessing['when'][:10]}: {blessing['why']}"
+def tally(audit: Audit) -> str:
+    counts = Counter(job.status for job in audit.jobs)
+    return ", ".join(f"{counts[status]} {status}" for status in _WORST_FIRST if counts[status])
 
 
-def fact_text(fact: dict[str, Any]) -> str:
-    is_file = fact["id"].startswith(("file.", "code.")) and None not in (fact["baseline"], fact["candidate"])
-    return one_line(f"{fact['id']}  {'changed' if is_file else change_text(fact['baseline'], fact['candidate'])}")
+def worst_first(audit: Audit) -> list[JobResult]:
+    return sorted(audit.jobs, key=lambda job: _WORST_FIRST.index(job.status))
 
 
-def job_lines(job: dict[str, Any]) -> list[tuple[str, str]]:
-    """What follows a job's summary, as (label, text). A job that passed needs only its notes."""
-    notes = [("Note", note) for note in job["notes"]]
-    if job["status"] in ("passed", "blessed"):
+def blessed_by(blessing: Blessing) -> str:
+    day = blessing.when.partition("T")[0]
+    return f"blessed by {blessing.who} on {day}: {blessing.why}"
+
+
+def job_details(job: JobResult) -> list[JobDetail]:
+    """What follows a job's summary. A job that passed needs only its notes."""
+    notes = [JobDetail("Note", note) for note in job.notes]
+    if not job.needs_attention:
         return notes
-    explanation, lines = job["explanation"], []
-    if explanation and explanation["causes"]:
-        trials = explanation["trials"]
-        lines += [("Cause", f"{fact_text(cause)}   (confirmed in {trials} trials)") for cause in explanation["causes"]]
-    else:
-        lines += [("Explain", f"{explanation['outcome']}: {explanation['summary']}")] if explanation else []
-        suspects = (job["comparison"] or {}).get("suspects", [])[:3]
-        cleared = {change["id"] for change in explanation["cleared"]} if explanation else set()
-        lines += [("Suspect", fact_text(suspect)) for suspect in suspects if suspect["id"] not in cleared]
-    lines += [("Fix", fix) for fix in explanation["fix"]] if explanation else []
-    if job["baseline"]:
-        lines.append(("Baseline", f"{job['baseline']['run_name']}, {blessed_by(job['baseline'])}"))
-    rest = [
-        ("Output", job["output"]),
-        ("Log", job["output"] and job["log"]),
-        ("Run", job["link"]),
-        ("Next", job["next"]),
-    ]
-    return [*lines, *notes, *((label, text) for label, text in rest if text)]
+    details = list(_cause_details(job))
+    if job.baseline:
+        details.append(JobDetail("Baseline", f"{job.baseline.run_name}, {blessed_by(job.baseline)}"))
+    details += notes
+    if job.output:
+        details.append(JobDetail("Output", job.output))
+        if job.log:
+            details.append(JobDetail("Log", job.log))
+    if job.link:
+        details.append(JobDetail("Run", job.link))
+    if job.next:
+        details.append(JobDetail("Next", job.next))
+    return details
 
 
-def _labelled(label: str, text: str, indent: int = 0) -> str:
-    margin = " " * (indent + _LABEL_WIDTH)
-    return " " * indent + label.ljust(_LABEL_WIDTH) + textwrap.indent(text, margin).removeprefix(margin)
+def _cause_details(job: JobResult) -> Iterator[JobDetail]:
+    explanation = job.explanation
+    if explanation is None:
+        yield from _suspect_details(job, cleared=set())
+        return
+    for cause in explanation.causes:
+        yield JobDetail("Cause", f"{fact_text(cause)}   (confirmed in {explanation.trials} trials)")
+    if not explanation.causes:
+        yield JobDetail("Explain", f"{explanation.outcome}: {explanation.summary}")
+        yield from _suspect_details(job, cleared={fact.id for fact in explanation.cleared})
+    for fix in explanation.fix:
+        yield JobDetail("Fix", fix)
 
 
-def audit_text(audit: dict[str, Any], *, needs_ui: bool = False) -> str:
-    lines = [f"{headline(audit)}  {audit['suite']}: {tally(audit)}"]
-    lines += [_labelled("Note", note) for note in audit["notes"]]
+def _suspect_details(job: JobResult, cleared: set[str]) -> list[JobDetail]:
+    if job.comparison is None:
+        return []
+    likeliest = job.comparison.suspects[:_SUSPECTS]
+    return [JobDetail("Suspect", fact_text(suspect)) for suspect in likeliest if suspect.id not in cleared]
+
+
+def _block(label: str, text: str) -> Iterator[str]:
+    """Keeps the text's own lines."""
+    return labelled(label, text.split("\n"))
+
+
+def audit_text(audit: Audit, *, needs_ui: bool = False) -> str:
+    """`needs_ui` says that nothing serves the audit's links yet."""
+    lines = [f"{headline(audit)}  {audit.suite}: {tally(audit)}"]
+    for note in audit.notes:
+        lines += _block("Note", note)
     lines.append("")
     for job in worst_first(audit):
-        lines.append(f"{job['status']:<12}  {job['name']}   {job['summary']}")
-        lines += [_labelled(label, text, 14) for label, text in job_lines(job)]
-    lines += ["", _labelled("Files", audit["folder"])]
-    if audit["link"]:
-        lines.append(_labelled("MLflow", audit["link"] + "\n(`reprotrack ui` serves these links)" * needs_ui))
+        lines.append(f"{job.status:<{_STATUS_WIDTH}}{job.name}   {job.summary}")
+        for label, text in job_details(job):
+            lines += [" " * _STATUS_WIDTH + line for line in _block(label, text)]
+    lines += ["", *_block("Files", audit.folder)]
+    if audit.link:
+        lines += _block("MLflow", audit.link)
+        if needs_ui:
+            lines += _block("", "(`reprotrack ui` serves these links)")
     return "\n".join(lines)
 
 
-def suite_text(suite: dict[str, Any]) -> str:
-    launcher = f", through {suite['launcher']}" if suite["launcher"] else ""
-    lines = [f"{suite['suite']}: {count(len(suite['jobs']), 'job')}{launcher}"]
-    for job in suite["jobs"]:
-        terms = [count(job["repeats"], "repeat"), f"timeout {job['timeout']:g} s" if job["timeout"] else "no timeout"]
-        terms += [f"{name} {limit:g}" for name, limit in (job["tolerance"] or {}).items() if limit is not None]
-        lines += [f"{job['name']}   ({', '.join(terms)})", textwrap.indent(job["command"], "    ")]
+def suite_text(listing: SuiteListing) -> str:
+    heading = f"{listing.suite}: {count(len(listing.jobs), 'job')}"
+    if listing.launcher:
+        heading += f", through {listing.launcher}"
+    lines = [heading]
+    for job in listing.jobs:
+        lines.append(f"{job.name}   ({', '.join(_terms(job))})")
+        lines.append(textwrap.indent(job.command, "    "))
     return "\n".join(lines)
 
 
-def blessing_text(blessing: dict[str, Any], replaced: dict[str, Any] | None) -> str:
+def _terms(job: ListedJob) -> Iterator[str]:
+    yield count(job.repeats, "repeat")
+    yield f"timeout {job.timeout:g} s" if job.timeout else "no timeout"
+    if job.tolerance:
+        yield from (f"{measure} {limit:g}" for measure, limit in vars(job.tolerance).items() if limit is not None)
+
+
+def blessing_text(blessing: NewBlessing) -> str:
     lines = [
-        f"BLESSED  {blessing['run_name']}",
-        _labelled("Job", f"{blessing['job']} of the suite {blessing['suite']}, on {blessing['platform']}"),
-        _labelled("By", f"{blessing['who']}: {blessing['why']}"),
+        f"BLESSED  {blessing.run_name}",
+        *_block("Job", f"{blessing.job} of the suite {blessing.suite}, on {blessing.platform}"),
+        *_block("By", f"{blessing.who}: {blessing.why}"),
     ]
-    if replaced:
-        lines.append(_labelled("Replaces", f"{replaced['run_name']}, {blessed_by(replaced)}"))
+    if replaced := blessing.replaces:
+        lines += _block("Replaces", f"{replaced.run_name}, {blessed_by(replaced)}")
     return "\n".join(lines)

@@ -1,46 +1,49 @@
-"""An audit's JSON as JUnit XML: a test case for each job."""
+"""An audit as JUnit XML: a test case for each job."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
 from xml.etree import ElementTree
 
-from reprotrack.report.audit import job_lines
+from reprotrack.report.audit import job_details
+from reprotrack.results.audit import Audit, JobResult
 from reprotrack.text import printable
 
 # JUnit's "skipped" shows as green, and a job that could not be judged must not.
-_PROBLEMS = {"failed": "failure", "inconclusive": "error"}
+_PROBLEM_TAGS = {"failed": "failure", "inconclusive": "error"}
 
 
-def junit_xml(audit: dict[str, Any]) -> str:
-    jobs = audit["jobs"]
+def junit_xml(audit: Audit) -> str:
+    statuses = [job.status for job in audit.jobs]
     totals = {
-        "name": audit["suite"],
-        "tests": len(jobs),
-        "failures": sum(job["status"] == "failed" for job in jobs),
-        "errors": sum(job["status"] == "inconclusive" for job in jobs),
-        "time": f"{audit['seconds']:.3f}",
+        "name": audit.suite,
+        "tests": len(statuses),
+        "failures": statuses.count("failed"),
+        "errors": statuses.count("inconclusive"),
+        "time": f"{audit.seconds:.3f}",
     }
-    root = _element(None, "testsuites", **totals)
-    suite = _element(root, "testsuite", **totals, skipped=0, timestamp=audit["started"].removesuffix("Z"))
-    for job in jobs:
-        case = _element(suite, "testcase", name=job["name"], classname=audit["suite"], time=f"{job['seconds']:.3f}")
-        details = "\n".join([job["summary"], *(f"{label}: {text}" for label, text in job_lines(job))])
-        if problem := _PROBLEMS.get(job["status"]):
-            _element(case, problem, details, type=job["verdict"], message=job["summary"])
-        else:
-            _element(case, "system-out", details)
+    suite = _element("testsuite", **totals, skipped=0, timestamp=audit.started.removesuffix("Z"))
+    suite.extend([_test_case(job, audit.suite) for job in audit.jobs])
+    root = _element("testsuites", **totals)
+    root.append(suite)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def _element(parent: ElementTree.Element | None, tag: str, text: str = "", **attributes: object) -> ElementTree.Element:
-    element = ElementTree.Element(tag, {name: _xml_text(str(value)) for name, value in attributes.items()})
-    element.text = _xml_text(text) or None
-    if parent is not None:
-        parent.append(element)
-    return element
+def _test_case(job: JobResult, suite: str) -> ElementTree.Element:
+    if job.needs_attention:
+        outcome = _element(_PROBLEM_TAGS[job.status], type=job.verdict, message=job.summary)
+    else:
+        outcome = _element("system-out")
+    details = [f"{label}: {text}" for label, text in job_details(job)]
+    outcome.text = _xml_text("\n".join([job.summary, *details]))
+    case = _element("testcase", name=job.name, classname=suite, time=f"{job.seconds:.3f}")
+    case.append(outcome)
+    return case
+
+
+def _element(tag: str, **attributes: object) -> ElementTree.Element:
+    return ElementTree.Element(tag, {name: _xml_text(str(value)) for name, value in attributes.items()})
 
 
 def _xml_text(text: str) -> str:

@@ -1,13 +1,21 @@
-"""What an audit answers, and its public JSON."""
+"""What `audit`, `audit --list` and `bless` answer.
+
+These types are public as JSON, field for field. docs/audit.md describes them.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Literal
 
-Status = Literal["passed", "blessed", "failed", "inconclusive"]
-Verdict = Literal[
+from reprotrack.numerics.difference import Tolerance
+from reprotrack.results.explanation import Explanation
+from reprotrack.results.public_comparison import PublicComparison
+
+AuditVerdict = Literal["passed", "failed", "inconclusive"]
+JobStatus = Literal["passed", "blessed", "failed", "inconclusive"]
+JobVerdict = Literal[
     "identical",
     "within_tolerance",
     "check_passed",
@@ -23,7 +31,7 @@ Verdict = Literal[
     "tracking_down",
     "not_run",
 ]
-STATUS: dict[Verdict, Status] = {
+_STATUS_BY_VERDICT: dict[JobVerdict, JobStatus] = {
     "identical": "passed",
     "within_tolerance": "passed",
     "check_passed": "passed",
@@ -41,8 +49,13 @@ STATUS: dict[Verdict, Status] = {
 }
 
 
-@dataclass(frozen=True)
-class Key:
+def timestamp(seconds: float) -> str:
+    """Such as "2026-04-12T02:30:00Z". Anybody can write a store's times, so one that is no date is clamped."""
+    return datetime.fromtimestamp(min(max(seconds, 0), 1e11), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@dataclass(frozen=True, order=True)
+class BaselineKey:
     """What a baseline is the baseline of."""
 
     suite: str
@@ -52,20 +65,34 @@ class Key:
 
 @dataclass(frozen=True)
 class Blessing:
-    key: Key
+    """The decision that a run is the baseline of a job."""
+
+    suite: str
+    job: str
+    platform: str
     run_id: str  # in MLflow
     run_name: str
-    run_hash: str
+    hash: str  # of the run's record
     who: str
-    when: float
+    when: str  # a `timestamp`
     why: str
-    number: int  # counts the blessings of one key, so that no clock decides which is the latest
+    number: int = 0  # counts the blessings of one key from 1, so that no clock decides which is the latest
+
+    @property
+    def key(self) -> BaselineKey:
+        return BaselineKey(self.suite, self.job, self.platform)
+
+
+@dataclass(frozen=True)
+class NewBlessing(Blessing):
+    replaces: Blessing | None = None
 
 
 @dataclass(frozen=True)
 class JobResult:
     name: str
-    verdict: Verdict
+    status: JobStatus = field(init=False)  # follows from the verdict
+    verdict: JobVerdict
     summary: str  # one sentence
     seconds: float = 0.0
     platform: str | None = None
@@ -73,88 +100,55 @@ class JobResult:
     run_id: str | None = None  # in MLflow
     link: str | None = None
     baseline: Blessing | None = None
-    comparison: dict[str, Any] | None = None  # as `compare --json` gives it
-    explanation: dict[str, Any] | None = None  # as `explain --json` gives it
+    comparison: PublicComparison | None = None
+    explanation: Explanation | None = None
     notes: tuple[str, ...] = ()
     log: str | None = None
     output: str = ""  # the log's last lines, where the command failed
-    next: str | None = None
+    next: str | None = None  # the command to run next
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "status", _STATUS_BY_VERDICT[self.verdict])
 
     @property
-    def status(self) -> Status:
-        return STATUS[self.verdict]
+    def needs_attention(self) -> bool:
+        return self.status in ("failed", "inconclusive")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Audit:
+    verdict: AuditVerdict = field(init=False)  # follows from the jobs
     suite: str
-    started: float
-    seconds: float
+    started: str  # a `timestamp`
+    seconds: float = 0.0
     folder: str
-    jobs: tuple[JobResult, ...]
     run_id: str | None = None  # of the parent run in MLflow
     link: str | None = None
     notes: tuple[str, ...] = ()
     interrupted: bool = False
+    jobs: tuple[JobResult, ...] = ()
 
-    @property
-    def verdict(self) -> Literal["passed", "failed", "inconclusive"]:
+    def __post_init__(self) -> None:
         statuses = {job.status for job in self.jobs}
+        verdict = "passed"
         if "failed" in statuses:
-            return "failed"
-        return "inconclusive" if "inconclusive" in statuses or not statuses else "passed"
+            verdict = "failed"
+        elif "inconclusive" in statuses or not statuses:
+            verdict = "inconclusive"
+        object.__setattr__(self, "verdict", verdict)
 
 
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+@dataclass(frozen=True)
+class ListedJob:
+    name: str
+    command: str  # with its overrides, and without its secrets
+    repeats: int
+    timeout: float | None
+    tolerance: Tolerance | None
 
 
-def blessing_json(blessing: Blessing) -> dict[str, Any]:
-    return {
-        "suite": blessing.key.suite,
-        "job": blessing.key.job,
-        "platform": blessing.key.platform,
-        "run_id": blessing.run_id,
-        "run_name": blessing.run_name,
-        "hash": blessing.run_hash,
-        "who": blessing.who,
-        "when": timestamp(blessing.when),
-        "why": blessing.why,
-    }
-
-
-def job_json(job: JobResult) -> dict[str, Any]:
-    return {
-        "name": job.name,
-        "status": job.status,
-        "verdict": job.verdict,
-        "summary": job.summary,
-        "seconds": round(job.seconds, 2),
-        "platform": job.platform,
-        "runs": list(job.runs),
-        "run_id": job.run_id,
-        "link": job.link,
-        "baseline": job.baseline and blessing_json(job.baseline),
-        "comparison": job.comparison,
-        "explanation": job.explanation,
-        "notes": list(job.notes),
-        "log": job.log,
-        "output": job.output,
-        "next": job.next,
-    }
-
-
-def audit_json(audit: Audit) -> dict[str, Any]:
-    """Also what report/ renders. docs/audit.md describes each field."""
-    return {
-        "verdict": audit.verdict,
-        "suite": audit.suite,
-        "started": timestamp(audit.started),
-        "seconds": round(audit.seconds, 2),
-        "folder": audit.folder,
-        "run_id": audit.run_id,
-        "link": audit.link,
-        "notes": list(audit.notes),
-        "interrupted": audit.interrupted,
-        "jobs": [job_json(job) for job in audit.jobs],
-    }
+@dataclass(frozen=True)
+class SuiteListing:
+    suite: str
+    launcher: str | None
+    jobs: tuple[ListedJob, ...]

@@ -1,82 +1,91 @@
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from reprotrack.audit import baselines
 from reprotrack.audit.bless import bless_run
-from reprotrack.audit.history import history
+from reprotrack.audit.context import AuditContext, AuditOptions
+from reprotrack.audit.history import read_history
+from reprotrack.audit.verdicts import judge
 from reprotrack.errors import ReprotrackError
-from reprotrack.launch.recorded_command import Launch
-from reprotrack.observed.plan import Plan
-from reprotrack.publish.push import push
+from reprotrack.results.audit import BaselineKey
 from reprotrack.schema.facts import Fact
 from reprotrack.store.tracking import connect
-from tests.support.commands import reprotrack_json
-from tests.support.servers import dead_server
+from tests.support.audits import CRASHED, made_up_run
+from tests.support.commands import reprotrack, reprotrack_json
+
+KEY = BaselineKey("suite", "job", "cpu")
 
 
-def recorded(name):
-    launch = Launch([sys.executable, "job.py"], Plan(out=name))
-    with open("log", "wb") as log:
-        launch.run_contained(log)
-    return name
+def judged(record, key=KEY, **options):
+    context = AuditContext(key.suite, "suite.yaml", ".", "tonight", "a parent run", AuditOptions(**options))
+    return judge([record], key, None, context)
 
 
-def test_a_baseline_moves_only_by_a_blessing_and_keeps_its_history(audit, monkeypatch):
+def blessed(record, **options):
+    return bless_run(str(record.folder), **options)
+
+
+def test_a_baseline_moves_only_by_a_blessing_and_keeps_its_history(shared_store, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTOR", "someone")
-    (first,) = audit(bless=True, reason="first").jobs
-    monkeypatch.setenv("SCALE", "2")
-    changed = [audit().jobs[0] for _ in range(2)]
-    assert [(job.verdict, job.baseline.run_id) for job in changed] == [("diverged", first.run_id)] * 2
+    monkeypatch.setattr(baselines, "PAGE", 2)
+    old, new = made_up_run(1), made_up_run(2)
+    first = blessed(old, reason="first")
+    for _ in range(2):
+        judgement = judged(new)
+        assert (judgement.verdict, judgement.blessing.run_id) == ("diverged", first.run_id)
 
-    ref = changed[1].next.split()[2]
-    answer = reprotrack_json("bless", ref, "-m", "the new scale is right", code=0)
-    assert (answer["run_id"], answer["replaces"]["run_id"]) == (changed[1].run_id, first.run_id)
-    assert audit().verdict == "passed"
+    second = reprotrack_json("bless", new.folder, "-m", "the new scale is right", code=0)
+    assert (second["hash"], second["replaces"]["run_id"]) == (new.hash, first.run_id)
+    assert judged(made_up_run(2)).verdict == "identical"
 
-    bless_run(first.run_id)
-    assert audit().verdict == "failed"
-    with connect() as store:
-        found = baselines.blessings(store)
-    assert [(item.who, item.why) for item in found] == [
-        ("someone", "first"),
-        ("someone", "the new scale is right"),
-        ("someone", "no reason given"),
+    assert reprotrack("bless", first.run_id).stdout.splitlines() == [
+        f"BLESSED  {old.info.name}",
+        "Job       job of the suite suite, on cpu",
+        "By        someone: no reason given",
+        f"Replaces  {new.info.name}, blessed by someone on {second['when'][:10]}: the new scale is right",
     ]
+    assert judged(new).verdict == "diverged"
+    with connect() as store:
+        assert [(blessing.number, blessing.who, blessing.why) for blessing in baselines.all_blessings(store)] == [
+            (1, "someone", "first"),
+            (2, "someone", "the new scale is right"),
+            (3, "someone", "no reason given"),
+        ]
 
 
-def test_any_finished_run_is_blessed_once_its_job_is_named(audit, monkeypatch):
-    recorded("by-hand")
+def test_any_finished_run_is_blessed_once_its_job_is_named(project):
+    by_hand = made_up_run(tags={})
     for options, message in (
         ({}, "was not run by an audit"),
         ({"job": "job"}, "Name the suite"),
         ({"job": "jbo", "suite": "suite.yaml"}, 'Did you mean "job"'),
     ):
         with pytest.raises(ReprotrackError, match=message):
-            bless_run("by-hand", **options)
-    bless_run("by-hand", job="job", suite="suite.yaml")
-    assert audit().verdict == "passed"
-    assert bless_run("by-hand", job="job")[0].key.suite == "suite"
-    assert len(history("job")[0].spans[0].runs) == 2
+            blessed(by_hand, **options)
+    key = blessed(by_hand, job="job", suite="suite.yaml").key
+    assert key == BaselineKey("suite", "job", "unknown CPU")
+    assert judged(made_up_run(), key).verdict == "identical"
+    assert blessed(by_hand, job="job").key == key
+    (job,) = read_history("job").jobs
+    assert [run.name for span in job.spans for run in span.runs] == [by_hand.info.name]
 
-    monkeypatch.setenv("CODE", "1")
     with pytest.raises(ReprotrackError, match="cannot be a baseline: it failed"):
-        bless_run(recorded("crashed"), job="job")
+        blessed(made_up_run(**CRASHED))
 
 
-def test_each_suite_job_and_platform_has_its_own_baseline(audit):
+def test_each_suite_job_and_platform_has_its_own_baseline(shared_store):
     names = ["""it's "a" \\ 100%""", """it's "b" \\ 100%""", "Job", "job"]
-    quoted = ["'" + name.replace("'", "''") + "'" for name in names]
-    jobs = "".join(f"  - {{name: {name}, env: {{SCALE: {n}}}}}\n" for n, name in enumerate(quoted, 1))
-    suite = f"command: python job.py\njobs:\n{jobs}"
-    audit(suite, bless=True, platform="one")
-    assert [job.verdict for job in audit(platform="one").jobs] == ["identical"] * 4
+    runs = {name: made_up_run(scale) for scale, name in enumerate(names, 1)}
+    for name, run in runs.items():
+        blessed(run, job=name)
+    assert {judged(run, BaselineKey("suite", name, "cpu")).verdict for name, run in runs.items()} == {"identical"}
 
-    (job,) = audit("jobs: [{name: job, command: python job.py}]", platform="two").jobs
-    assert (job.verdict, job.notes) == ("no_baseline", ("This job has a baseline only on one (suite suite).",))
-    assert audit("name: other\njobs: [{name: job, command: python job.py}]", platform="one").verdict == "inconclusive"
+    for key in (BaselineKey("suite", "job", "gpu"), BaselineKey("other", "job", "cpu")):
+        judgement = judged(runs["job"], key)
+        assert judgement.verdict == "no_baseline"
+        assert judgement.notes == ("This job has a baseline only on cpu (suite suite).",)
 
 
 def test_the_platform_is_the_model_of_the_device_that_computed():
@@ -87,45 +96,37 @@ def test_the_platform_is_the_model_of_the_device_that_computed():
     assert [platform(device) for device in ("cpu", "cuda", "cpu, cuda")] == ["A CPU", "A GPU", "A GPU"]
 
 
-def test_a_lost_baseline_is_a_finding_and_never_the_one_before(audit):
-    audit(bless=True)
-    (blessed,) = audit(bless=True).jobs
+def test_a_lost_baseline_is_reported_and_never_replaced_by_the_one_before(shared_store):
+    baseline, tonight = made_up_run(), made_up_run()
+    blessed(made_up_run())
+    run_id = blessed(baseline).run_id
     with connect() as store:
         client = store.client
-        artifacts = Path(store.run(blessed.run_id).info.artifact_uri.removeprefix("file://"))
-        entries = store.runs(f"tags.reprotrack.blessing.run_id = '{blessed.run_id}'")
-    client.delete_run(entries[0].info.run_id)
-    assert audit().jobs[0].baseline.run_id == blessed.run_id
+        artifacts = Path(store.run(run_id).info.artifact_uri.removeprefix("file://"))
+        (blessing_run,) = store.runs(f"tags.reprotrack.blessing.run_id = '{run_id}'")
+    client.delete_run(blessing_run.info.run_id)
+    assert judged(tonight).blessing.run_id == run_id
 
-    client.delete_run(blessed.run_id)
-    (job,) = audit().jobs
-    assert (job.status, job.verdict) == ("inconclusive", "baseline_lost")
-    assert f"mlflow runs restore --run-id {blessed.run_id}" in job.summary
+    client.delete_run(run_id)
+    judgement = judged(tonight)
+    assert judgement.verdict == "baseline_lost"
+    assert f"mlflow runs restore --run-id {run_id}" in judgement.summary
 
-    client.restore_run(blessed.run_id)
-    shutil.rmtree(blessed.runs[0])
+    client.restore_run(run_id)
+    shutil.rmtree(baseline.folder)
     trace = artifacts / "record" / "trace-0.bin"
     trace.write_bytes(trace.read_bytes()[:-9] + b"damaged!!")
-    (job,) = audit().jobs
-    assert job.verdict == "baseline_lost"
-    assert "trace-0.bin" in job.summary
+    judgement = judged(tonight)
+    assert judgement.verdict == "baseline_lost"
+    assert "trace-0.bin" in judgement.summary
 
-    assert audit(bless=True).verdict == audit().verdict == "passed"
+    assert judged(tonight, bless=True).verdict == "blessed"
+    blessed(tonight)
+    assert judged(made_up_run()).verdict == "identical"
 
 
-def test_with_the_server_down_it_says_so_first_and_loses_nothing(audit, monkeypatch):
-    audit(bless=True)
-    said = []
-    with dead_server() as url, monkeypatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_URI", url.replace("//", "//user:" + "hunter2hunter2@"))
-        night, blessing = audit(progress=said.append), audit(bless=True)
-    assert "cannot reach the MLflow store" in said[0]
-    assert "hunter2" not in repr((said, night))
-    assert (night.verdict, blessing.verdict) == ("inconclusive", "inconclusive")
-
-    assert night.jobs[0].next == f"reprotrack push {night.jobs[0].runs[0]}"
-    push(night.jobs[0].runs[0])
-    assert blessing.jobs[0].next == f"reprotrack bless {blessing.jobs[0].runs[0]}"
-    bless_run(blessing.jobs[0].runs[0])
-    (timeline,) = history("job")
-    assert ([len(span.runs) for span in timeline.spans], len(timeline.blessings)) == ([3], 2)
+def test_a_new_blessing_says_how_it_differs_from_the_one_before(shared_store):
+    blessed(made_up_run())
+    judgement = judged(made_up_run(2), bless=True)
+    assert (judgement.verdict, judgement.next) == ("blessed", None)
+    assert judgement.summary.startswith("now the baseline on cpu; against the one before: diverged: first at step 2")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reprotrack.audit.invocation import invocation
+from reprotrack.audit.job_command import job_command
 from reprotrack.audit.suite import Job
 from tests.support.commands import write
 
@@ -13,7 +13,7 @@ CRON = {"PATH": "/usr/bin:/bin", "HOME": "/home/someone"}
 
 
 def prepared(command, folder=None, **settings):
-    return invocation(Job("job", command, **settings), folder or Path.cwd(), CRON)
+    return job_command(Job("job", command, **settings), folder or Path.cwd(), CRON)
 
 
 def run(command, **settings):
@@ -76,4 +76,4 @@ def test_jobs_run_beside_the_suite_unless_their_script_is_only_here():
     ],
 )
 def test_the_checks_are_recognised(command, check):
-    assert prepared(command).check is check
+    assert prepared(command).is_check is check

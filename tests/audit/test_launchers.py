@@ -1,6 +1,18 @@
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import pytest
 
+from reprotrack.audit.fan_out import decode_result, encode_result
+from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
+from reprotrack.report.plain import strict_json
+from reprotrack.results.audit import JobResult
+from reprotrack.results.explanation import Explanation, Operator, OperatorSide
+from reprotrack.results.public_comparison import public_comparison
+from tests.support.audits import made_up_run
 from tests.support.commands import write
 
 JOBS = """
@@ -11,6 +23,7 @@ jobs:
 """
 
 
+@pytest.mark.slow
 def test_joblib_runs_jobs_side_by_side_with_the_bits_of_a_plain_audit(audit, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # joblib sets it in its workers where it is unset
     write("threads.py", "import os, reprotrack; reprotrack.watch('cap', int(os.environ.get('OMP_NUM_THREADS', 0)))")
@@ -30,10 +43,23 @@ def test_joblib_runs_jobs_side_by_side_with_the_bits_of_a_plain_audit(audit, mon
     assert all(job.run_id for job in result.jobs)
 
 
-def test_jobs_that_a_launcher_loses_do_not_pass(audit):
+def test_jobs_that_a_launcher_loses_do_not_pass(audit, monkeypatch):
+    monkeypatch.setenv("REPROTRACK_HOME", "it's a,b ${c}\\")  # the path goes through Hydra's grammar
     result = audit("launcher: {name: joblib, n_jobs: 0}" + JOBS)
     assert {job.verdict for job in result.jobs} == {"not_run"}
     assert "n_jobs" in result.jobs[0].output
+    assert Path(result.folder, "launcher", "multirun.yaml").is_file()
+
+
+def test_a_result_comes_back_from_a_worker_with_its_nans_and_infinities():
+    comparison = public_comparison(compare_records(made_up_run(1), made_up_run(2)))
+    point = replace(comparison.growth[0], baseline_loss=math.nan, candidate_loss=-math.inf)
+    call = OperatorSide("mm", error=math.nan)
+    operator = Operator(0, "output", call, call, None, None, False, (), max_abs=np.float64("inf"))
+    explanation = Explanation("confirmed", "why", "a", "b", operator=operator)
+    sent = JobResult("job", "diverged", "", comparison=replace(comparison, growth=(point,)), explanation=explanation)
+    assert strict_json(decode_result(encode_result(sent))) == strict_json(sent)
+    assert decode_result(encode_result(sent)).explanation.operator.max_abs == math.inf
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,20 @@
+import math
 import signal
+from dataclasses import replace
 
 import pytest
 
 from reprotrack.audit import tags
-from reprotrack.audit.postponed import postponed_audits
-from reprotrack.publish.push import unfinished_uploads
+from reprotrack.audit.bless import bless_run
+from reprotrack.audit.history import read_history
+from reprotrack.audit.parent_run import complete_audit, open_parent_run, postponed_audits, write_summaries
+from reprotrack.publish.push import push, unfinished_uploads
+from reprotrack.results.audit import Audit, JobResult
+from reprotrack.results.explanation import Explanation, Operator, OperatorSide
 from reprotrack.store import keys
 from reprotrack.store.tracking import connect
-from tests.support.commands import reprotrack, write
-from tests.support.servers import Proxy, dead_server, mlflow_server
+from tests.support.commands import reprotrack, reprotrack_process, write
+from tests.support.servers import Proxy, dead_server
 
 SUITE = """
     command: python job.py
@@ -17,19 +23,46 @@ SUITE = """
 
 
 @pytest.fixture
-def proxy(project, tmp_path, monkeypatch):
-    with mlflow_server(tmp_path / "server") as url, Proxy(url) as proxy:
+def proxy(project, session_server, monkeypatch):
+    with Proxy(session_server) as proxy:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
         yield proxy
 
 
-def test_an_audit_that_never_reached_its_store_leaves_unfinished_uploads(audit, monkeypatch):
-    with dead_server() as url:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
-        (job,) = audit().jobs
-    assert [str(run.folder) for run in unfinished_uploads()] == list(job.runs)
+def test_with_the_server_down_it_says_so_first_and_loses_nothing(audit, monkeypatch):
+    audit(bless=True)
+    said = []
+    with dead_server() as url, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", url.replace("//", "//user:" + "hunter2hunter2@"))
+        night, blessing = audit(tell=said.append), audit(bless=True)
+    assert "cannot reach the MLflow store" in said[0]
+    assert "hunter2" not in repr((said, night))
+    assert (night.verdict, blessing.verdict) == ("inconclusive", "inconclusive")
+    (to_push,), (to_bless,) = night.jobs[0].runs, blessing.jobs[0].runs
+    assert {str(run.folder) for run in unfinished_uploads()} == {to_push, to_bless}
+
+    assert night.jobs[0].next == f"reprotrack push {to_push}"
+    push(to_push)
+    assert blessing.jobs[0].next == f"reprotrack bless {to_bless}"
+    bless_run(to_bless)
+    (job,) = read_history("job").jobs
+    assert ([len(span.runs) for span in job.spans], len(job.blessings)) == ([3], 2)
 
 
+def test_a_postponed_audit_is_completed_from_its_summary_even_one_with_nan(shared_store, tmp_path):
+    call = OperatorSide("mm", error=math.nan)
+    operator = Operator(0, "output", call, call, None, None, False, (), max_abs=math.inf)
+    job = JobResult("job", "diverged", "why", explanation=Explanation("confirmed", "", "a", "b", operator=operator))
+    night = open_parent_run(Audit(suite="suite", started="", folder=str(tmp_path)), "night", 0)
+    write_summaries(replace(night, jobs=(job,)))
+    assert complete_audit(tmp_path, shared_store) == night.run_id
+    with connect() as store:
+        parent = store.run(night.run_id)
+    assert (parent.info.status, parent.data.tags[tags.STATUS]) == ("FAILED", "failed")
+    assert parent.data.tags[keys.DESCRIPTION].startswith("**FAILED** suite: 1 failed\n\n- **failed** job: why\n")
+
+
+@pytest.mark.slow
 def test_push_completes_an_audit_whose_server_died_midway(audit, proxy):
     audit(SUITE, bless=True)
 
@@ -38,7 +71,7 @@ def test_push_completes_an_audit_whose_server_died_midway(audit, proxy):
             proxy.mode = "drop"
             proxy.requests.clear()
 
-    night = audit(progress=die_before_the_second_job)
+    night = audit(tell=die_before_the_second_job)
     assert [job.verdict for job in night.jobs] == ["identical", "tracking_down", "tracking_down"]
     assert night.verdict == "inconclusive"
     assert "`reprotrack push`" in night.notes[0]
@@ -61,13 +94,14 @@ def test_push_completes_an_audit_whose_server_died_midway(audit, proxy):
     assert [run.data.tags[tags.STATUS] for run in children] == ["passed", "inconclusive", "inconclusive"]
 
 
+@pytest.mark.slow
 def test_the_next_audit_ends_a_killed_one_but_none_that_lives(audit):
     write("fatal.yaml", "jobs: [{name: fatal, command: [sh, -c, 'kill -9 $PPID'], check: true}]")
-    reprotrack("audit", "fatal.yaml", code=-signal.SIGKILL)
+    reprotrack_process("audit", "fatal.yaml", code=-signal.SIGKILL)
     assert len(postponed_audits()) == 1
 
     meanwhile = []
-    audit(bless=True, progress=lambda line: meanwhile.extend(postponed_audits()))
+    audit(bless=True, tell=lambda line: meanwhile.extend(postponed_audits()))
     assert meanwhile == postponed_audits() == []
     with connect() as store:
         (killed,) = store.runs(keys.equals(keys.tag(tags.SUITE), "fatal"), [store.experiment()])

@@ -2,9 +2,8 @@ import codecs
 from pathlib import Path
 
 import pytest
-from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from reprotrack.audit.suite import Job, Launcher, read_suite
+from reprotrack.audit.suite import HydraLauncher, Job, read_suite
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
 
@@ -38,9 +37,7 @@ def test_the_smallest_suite_is_named_after_its_file():
         ACCENTED.replace("\n", "\r\r\n"),
         ACCENTED.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + ACCENTED.encode("utf-16-be"),
-        ACCENTED.encode("utf-16-le"),
-        ACCENTED.encode("utf-32"),
-        ACCENTED.replace(": ", ":\t").replace("\n", " \t\n") + "\t\n",
+        ACCENTED.replace(": ", ":\t").replace("\n", " \t\n"),
         ACCENTED.replace("jobs", "Jobs").replace("name", "NAME"),
         f"# nightly\n---\n{ACCENTED}...\n---\n",
         ACCENTED.rstrip(),
@@ -49,6 +46,13 @@ def test_the_smallest_suite_is_named_after_its_file():
 )
 def test_files_as_people_save_them_read_the_same(content):
     assert read(content).jobs == (Job("café", "python loop.py 5"),)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-32", 1), ("utf-32-be", 1), ("utf-16-le", 1)])
+def test_another_encoding_is_refused_as_such(encoding, line):
+    message = refusal(ACCENTED.encode(encoding))
+    assert f"line {line}: the file's encoding is neither UTF-8 nor UTF-16" in message
+    assert message.endswith("Save the file as UTF-8. [bad-suite]")
 
 
 @pytest.mark.parametrize("name", ["1.10", "no", "on", "null", "0412", "1e3", "2026-01-01", "12:30"])
@@ -96,12 +100,6 @@ def test_a_matrix_gives_a_job_for_each_point_whatever_the_order_of_its_keys():
     assert one.jobs[3] == Job("m[optim.lr=1.10,seed=1]", "python train.py", ("steps=3", "optim.lr=1.10", "seed=1"))
 
 
-def test_hydra_reads_back_the_values_of_overrides():
-    job = read("""jobs: [{name: a, overrides: {a: "é, it's (x)", b: [1, [2, x=y]], c: {d: 1}, e: null}}]""").jobs[0]
-    parsed = OverridesParser.create().parse_overrides(list(job.overrides))
-    assert [override.value() for override in parsed] == ["é, it's (x)", [1, [2, "x=y"]], {"d": 1}, None]
-
-
 def test_top_level_settings_and_anchors_are_defaults():
     suite = read(
         """
@@ -117,7 +115,7 @@ def test_top_level_settings_and_anchors_are_defaults():
           - {name: b}
         """
     )
-    assert suite.launcher == Launcher("joblib", ("hydra.launcher.n_jobs=2",))
+    assert suite.launcher == HydraLauncher("joblib", ("hydra.launcher.n_jobs=2",))
     assert suite.jobs == (
         Job("a", "python app.py", ("steps=3", "seed=1"), {"A": "1", "B": "2"}, repeats=2, level="light"),
         Job("b", "python app.py", ("steps=3",), {"A": "1", "B": "1"}, tolerance=Tolerance(ulp=2)),
@@ -152,7 +150,11 @@ def test_jobs_are_selected_by_name_matrix_or_pattern():
         (SMALLEST.replace("    command", "\xa0\xa0\xa0\xa0command"), "line 3: it has U+00A0"),
         (SMALLEST.replace("name: ", "name:\xa0"), "line 2: it has U+00A0"),
         (f"```yaml\n{SMALLEST}```", "line 1: this is a Markdown code fence"),
-        (ACCENTED.encode("cp1252"), "line 2: the byte 0xe9 is not UTF-8"),
+        (SMALLEST.replace("    command", "\xa0\xa0command").encode("utf-16"), "line 3: it has U+00A0"),
+        (SMALLEST + "\x1a", "line 4: YAML does not allow the character U+001A"),
+        (SMALLEST + "    env: {A: 1, A: 2}\n", 'line 4: "A" was already given on line 4'),
+        (SMALLEST + "    <<: [1]\n", 'line 4: << is "1". It must be a mapping'),
+        (SMALLEST + "    env: {{a}: 1}\n", "line 4: a key must be text"),
         (SMALLEST + "    tolerance: 1e-3\n", 'line 4: tolerance is "1e-3". It must be a mapping that names'),
         (SMALLEST + "    tolerance: {atol: -1}\n", 'line 4: atol is "-1"'),
         (SMALLEST + "    tolerance: {atol: .inf}\n", 'line 4: atol is ".inf"'),
@@ -167,7 +169,8 @@ def test_jobs_are_selected_by_name_matrix_or_pattern():
         ("jobs: [{name: a}]", 'the job "a" has no "command"'),
         ("jobs: [{command: a}]", 'this job has no "name"'),
         ("jobs: {a: b}", "jobs is a mapping. It must be a list"),
-        ("jobs: &a [*a]", "*a names no anchor"),
+        ("jobs: &a [*a]", "an alias stands inside its own anchor"),
+        ("jobs: [*a]", "line 1: a value that starts with * names no anchor"),
         ("jobs: []", "the suite has no jobs"),
         ("", 'a suite is a mapping with the key "jobs"'),
     ],
@@ -188,11 +191,12 @@ def _doubling(item):
         _doubling("{<<: [@, @, @, @]}"),
         _doubling("[@]"),
         "jobs: " + "[" * 500_000,
+        "- " * 500_000,
         "".join(f"{' ' * depth}a:\n" for depth in range(1000)),
         SMALLEST + "    matrix: {" + ", ".join(f"k{n}: [0, 1, 2]" for n in range(50)) + "}",
         SMALLEST + "#" * (1 << 20),
     ],
-    ids=["aliases", "merges", "nested aliases", "brackets", "indents", "matrix", "bytes"],
+    ids=["aliases", "merges", "nested aliases", "brackets", "dashes", "indents", "matrix", "bytes"],
 )
 def test_what_would_explode_is_refused(content):
     assert refusal(content).endswith("[suite-too-large]")

@@ -1,210 +1,74 @@
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
-from xml.etree import ElementTree
+"""The rules that judge a job's records, on made-up ones."""
 
-import psutil
-import pytest
+from reprotrack.audit.verdicts import fault_in_repeats, judge_against
+from reprotrack.numerics.difference import Tolerance
+from reprotrack.results.audit import Audit, JobResult
+from tests.support.audits import CRASHED, made_up_run
 
-from reprotrack.audit import baselines
-from reprotrack.store.tracking import connect
-from tests.support.commands import environment, reprotrack, reprotrack_json, write
-from tests.support.servers import wait_for
-
-# Leaves a grandchild in a session of its own, which ignores SIGTERM and has lost its parent.
-ESCAPE = """
-    import os, signal, sys, time
-
-    name, ending = sys.argv[1:]
-    if os.fork() == 0:
-        os.setsid()
-        if os.fork() == 0:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            open(f"{name}.tmp", "w").write(str(os.getpid()))
-            os.rename(f"{name}.tmp", f"{name}.pid")
-            time.sleep(900)
-        os._exit(0)
-    while not os.path.exists(f"{name}.pid"):
-        time.sleep(0.01)
-    time.sleep(900) if ending == "hang" else os.kill(os.getpid(), signal.SIGSEGV)
-"""
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="orphans are adopted on Linux only")
+ONE_ULP_MORE = 1 + 2**-23
 
 
-def verdicts(audit):
-    return {job.name: job.verdict for job in audit.jobs}
+def test_equal_bits_pass():
+    judgement = judge_against(made_up_run(), [made_up_run()], None)
+    assert (judgement.verdict, judgement.summary) == ("identical", "identical in 4 steps")
+    assert (judgement.notes, judgement.next) == ((), None)
 
 
-def is_alive(name):
-    return psutil.pid_exists(int(Path(f"{name}.pid").read_text()))
+def test_a_divergence_says_where_and_offers_the_blessing():
+    run = made_up_run(2)
+    judgement = judge_against(made_up_run(), [run], None)
+    assert judgement.summary == "diverged: first at step 2, forward, net (max 8,388,608 ULP)"
+    assert judgement.next.startswith(f"reprotrack bless {run.info.id[:12]} -m")
 
 
-def test_the_smallest_suite_from_the_command_line_on_a_cron_path(project):
-    cron = {"PATH": "/usr/bin:/bin"}
-    first = reprotrack_json("audit", "suite.yaml", "--junit", "out/junit.xml", env=cron, code=3)
-    assert (first["format"], first["verdict"], first["jobs"][0]["verdict"]) == (1, "inconclusive", "no_baseline")
-    assert ElementTree.parse("out/junit.xml").find(".//error").get("type") == "no_baseline"
-
-    assert reprotrack("audit", "suite.yaml", "--bless", env=cron).stdout.startswith("BLESSED  suite: 1 blessed")
-    assert reprotrack("audit", "suite.yaml", env=cron).stdout.startswith("PASSED  suite: 1 passed")
-
-    options = ("--no-explain", "--junit", "out/junit.xml", "--markdown", "summary.md")
-    job = reprotrack_json("audit", "suite.yaml", *options, env={**cron, "SCALE": 2}, code=1)["jobs"][0]
-    assert (job["status"], job["comparison"]["first_divergence"]["step"]) == ("failed", 2)
-    assert "step 2" in ElementTree.parse("out/junit.xml").find(".//failure").get("message")
-    assert "env.SCALE" in Path("summary.md").read_text()
+def test_equal_bits_do_not_pass_a_run_that_stopped_short_or_went_on():
+    baseline = made_up_run()
+    verdicts = [judge_against(baseline, [made_up_run(steps=steps)], None).verdict for steps in (3, 5)]
+    assert verdicts == ["inconclusive", "inconclusive"]
 
 
-def test_bad_usage_runs_nothing(project):
-    write("typo.yaml", "jobs:\n  - name: job\n    comand: python job.py\n")
-    assert 'line 3: a job has no key "comand"' in reprotrack("audit", "typo.yaml", code=2).stderr
-    assert "[cannot-write]" in reprotrack("audit", "suite.yaml", "--junit", "job.py/junit.xml", code=2).stderr
-    assert "the suite itself" in reprotrack("audit", "suite.yaml", "--junit", "suite.yaml", code=2).stderr
-    assert reprotrack_json("audit", "suite.yaml", "--list")["jobs"][0]["command"] == "python job.py"
-    assert not Path(".reprotrack").exists()
-
-
-def test_only_whole_runs_that_agree_with_themselves_are_blessed(audit):
-    write("noisy.py", "import os, numpy, reprotrack; reprotrack.watch('x', numpy.frombuffer(os.urandom(16), 'u1'))")
-    result = audit(
-        """
-        jobs:
-          - {name: crash, command: python job.py, env: {CODE: 7}}
-          - {name: second, command: python job.py && mkdir once, repeats: 2}
-          - {name: empty, command: echo done}
-          - {name: absent, command: no-such-program}
-          - {name: nowhere, command: python job.py, cwd: no-such-folder}
-          - {name: noisy, command: python noisy.py, repeats: 2}
-          - {name: good, command: python job.py, repeats: 2}
-        """,
-        bless=True,
+def test_only_a_tolerance_that_is_wide_enough_passes_a_difference():
+    baseline, run = made_up_run(), made_up_run(1.00001)
+    exact, tight, loose = (
+        judge_against(baseline, [run], tolerance) for tolerance in (None, Tolerance(rtol=1e-7), Tolerance(rtol=1e-3))
     )
-    assert verdicts(result) == {
-        **dict.fromkeys(("crash", "second", "absent", "nowhere"), "crashed"),
-        "empty": "inconclusive",
-        "noisy": "repeats_differ",
-        "good": "blessed",
-    }
-    assert result.verdict == "failed"
-    assert result.jobs[1].summary == "repeat 2 exited with code 1"
-    assert "once" in result.jobs[1].output
-    with connect() as store:
-        assert [blessing.key.job for blessing in baselines.blessings(store)] == ["good"]
-        children = store.runs(f"tags.mlflow.parentRunId = '{result.run_id}'")
-        assert store.run(result.run_id).info.status == "FAILED"
-    statuses = {run.data.tags["reprotrack.job"]: run.data.tags["reprotrack.audit"] for run in children}
-    assert (len(children), statuses) == (7, {job.name: job.status for job in result.jobs})
-    assert "RUNNING" not in {run.info.status for run in children}
+    assert (exact.verdict, tight.verdict, loose.verdict) == ("diverged", "diverged", "within_tolerance")
+    assert loose.summary == "within tolerance; it differs from step 2, forward, net"
+    assert loose.notes == ("Changed: env.SCALE  1 → 1.00001",)
 
 
-def test_repeats_that_disagree_are_explained_without_a_baseline(audit):
-    write("noisy.py", "import numpy, reprotrack; reprotrack.watch('x', numpy.random.rand(4))")
-    result = audit("jobs: [{name: noisy, command: python noisy.py, repeats: 2}]", explain=True)
-    (job,) = result.jobs
-    assert (job.verdict, job.explanation["outcome"], job.notes) == ("repeats_differ", "nondeterministic", ())
-    assert "nondeterministic" in Path(result.folder, "1-noisy.html").read_text(encoding="utf-8")
+def test_the_repeat_furthest_from_the_baseline_counts():
+    tolerance = Tolerance(rtol=0.015)
+    repeats = [made_up_run(1.01), made_up_run(1.02)]
+    assert fault_in_repeats(repeats, tolerance) is None
+    judgement = judge_against(made_up_run(), repeats, tolerance)
+    assert judgement.verdict == "diverged"
+    assert judgement.record is repeats[1]
 
 
-def test_equal_bits_do_not_pass_a_run_that_crashed_or_stopped_short(audit, monkeypatch):
-    audit(bless=True)
-    monkeypatch.setenv("STEPS", "3")
-    assert audit().verdict == "inconclusive"
-    monkeypatch.setenv("STEPS", "4")
-    monkeypatch.setenv("CODE", "1")
-    assert verdicts(audit()) == {"job": "crashed"}
-
-
-def test_a_jobs_name_need_not_be_fit_for_a_run(audit):
-    name = "a\t" + "é" * 400
-    assert audit(f"jobs: [{{name: '{name}', command: python job.py}}]", bless=True).verdict == "passed"
-
-
-def test_a_tolerance_is_the_jobs_own(audit, monkeypatch):
-    audit(
-        """
-        command: python job.py
-        jobs: [{name: exact}, {name: tight, tolerance: {rtol: 1e-7}}, {name: loose, tolerance: {rtol: 1e-3}}]
-        """,
-        bless=True,
+def test_an_environment_that_changed_no_number_passes_and_is_noted():
+    judgement = judge_against(made_up_run(), [made_up_run(variables={"CUBLAS_WORKSPACE_CONFIG": ":16:8"})], None)
+    assert judgement.verdict == "identical"
+    assert judgement.notes == (
+        "Changed, without changing the numbers: env.CUBLAS_WORKSPACE_CONFIG  (absent) → :16:8",
     )
-    monkeypatch.setenv("SCALE", "1.00001")
-    assert verdicts(audit()) == {"exact": "diverged", "tight": "diverged", "loose": "within_tolerance"}
 
 
-def test_an_environment_that_changed_no_number_passes_and_is_noted(audit, monkeypatch):
-    audit(bless=True)
-    assert audit().jobs[0].notes == ()
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    (job,) = audit().jobs
-    assert job.verdict == "identical"
-    assert job.notes == ("Changed, without changing the numbers: env.CUBLAS_WORKSPACE_CONFIG (absent) → :4096:8",)
+def test_every_repeat_must_be_whole_and_agree_with_the_first():
+    first, same, other, crashed = made_up_run(), made_up_run(), made_up_run(ONE_ULP_MORE), made_up_run(**CRASHED)
+    assert fault_in_repeats([first, same], None) is None
+    assert fault_in_repeats([first, crashed], None).verdict == "inconclusive"
+    fault = fault_in_repeats([first, same, other], None)
+    assert fault.verdict == "repeats_differ"
+    assert fault.summary == "repeat 3 disagrees with the first: first at step 2, forward, net (max 1 ULP)"
+    assert fault.next == f"reprotrack explain {first.info.id[:12]} {other.info.id[:12]}"
 
 
-def test_checks_are_judged_by_exit_code_and_need_no_baseline(audit):
-    result = audit(
-        """
-        jobs:
-          - {name: ops, command: reprotrack ops --help}
-          - {name: bad, command: exit 1, check: true}
-          - {name: unsure, command: exit 3, check: true}
-          - {name: slow, command: sleep 900, check: true, timeout: 0.1}
-        """
-    )
-    assert list(verdicts(result).values()) == ["check_passed", "check_failed", "inconclusive", "timed_out"]
+def test_an_audit_is_as_bad_as_its_worst_job():
+    def verdict(*verdicts):
+        jobs = tuple(JobResult("job", verdict, "") for verdict in verdicts)
+        return Audit(suite="suite", started="", folder="", jobs=jobs).verdict
 
-
-@on_linux
-def test_a_hung_or_crashed_job_fails_alone_and_leaves_no_process(audit):
-    write("escape.py", ESCAPE)
-    bystander = subprocess.Popen(["sleep", "900"])
-    try:
-        result = audit(
-            """
-            jobs:
-              - {name: crash, command: python escape.py crash crash}
-              - {name: hang, command: python escape.py hang hang, timeout: 15}
-              - {name: good, command: python job.py}
-            """,
-            bless=True,
-        )
-        assert bystander.poll() is None
-    finally:
-        bystander.kill()
-        bystander.wait()
-    assert verdicts(result) == {"crash": "crashed", "hang": "timed_out", "good": "blessed"}
-    assert "signal 11" in result.jobs[0].summary
-    assert not is_alive("crash")
-    assert not is_alive("hang")
-
-
-@on_linux
-def test_a_cancelled_audit_ends_its_job_and_does_not_pass(project):
-    write("escape.py", ESCAPE)
-    write("suite.yaml", "jobs: [{name: a, command: 'true', check: on}, {name: b, command: python escape.py b hang}]")
-    command = [sys.executable, "-m", "reprotrack", "audit", "suite.yaml", "--junit", "junit.xml"]
-    with subprocess.Popen(command, env=environment()) as process:
-        wait_for(lambda: os.path.exists("b.pid") or process.poll() is not None)
-        process.send_signal(signal.SIGTERM)
-    assert process.returncode == 3
-    assert not is_alive("b")
-    assert [case[0].get("type") for case in ElementTree.parse("junit.xml").iter("testcase")] == [None, "not_run"]
-    with connect() as store:
-        assert store.runs("", [store.experiment()])[0].info.status == "KILLED"
-
-
-def test_secrets_reach_no_output(audit, monkeypatch, database):
-    secrets = ("s3cr3t-" + "from-the-shell", "s3cr3t-" + "in-the-suite", "s3cr3t-" + "in-a-command")
-    monkeypatch.setenv("SERVICE_TOKEN", secrets[0])
-    write(
-        "loud.py", "import os, sys; sys.exit(' '.join([os.environ['SERVICE_TOKEN'], os.environ['API_KEY'], *sys.argv]))"
-    )
-    result = audit(
-        f"jobs: [{{name: job, command: python loud.py --password {secrets[2]}, env: {{API_KEY: {secrets[1]}}}}}]"
-    )
-    assert "loud.py --password" in result.jobs[0].output
-    store = Path(database.removeprefix("sqlite:///")).parent
-    files = [path for folder in (Path(".reprotrack"), store) for path in folder.rglob("*") if path.is_file()]
-    assert [path for path in files if b"s3cr3t-" in path.read_bytes()] == []
-    assert "s3cr3t-" not in repr(result)
+    assert verdict("identical", "within_tolerance", "check_passed", "blessed") == "passed"
+    assert verdict("identical", "no_baseline") == verdict() == "inconclusive"
+    assert verdict("not_run", "diverged", "identical") == "failed"

@@ -1,6 +1,5 @@
-"""Three nights against a real `mlflow server`, then the morning after in a real browser."""
+"""A torch job that diverged overnight, as a real `mlflow server` shows it in a real browser."""
 
-import json
 import shutil
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -11,7 +10,9 @@ from reprotrack.store.links import Links
 from reprotrack.store.tracking import connect
 from tests.support.browser import browser, needs_browser
 from tests.support.commands import reprotrack, reprotrack_json, write
-from tests.support.servers import mlflow_server
+from tests.support.stores import own_experiment
+
+pytestmark = pytest.mark.slow
 
 # The batch is large enough for torch to split its sums among threads.
 TRAIN = """
@@ -20,7 +21,7 @@ TRAIN = """
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(12):
+    for _ in range(4):
         batch = torch.randn(100_000, 4)
         optimizer.zero_grad()
         (model(batch) - batch.sum(1, keepdim=True)).square().mean().backward()
@@ -30,51 +31,32 @@ JOB = "net.__init__ <b>x</b>"  # Markdown and HTML would each make some of this 
 
 
 @pytest.fixture(scope="module")
-def nights(tmp_path_factory):
+def nights(session_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("nights")
     write(folder / "train.py", TRAIN)
     write(folder / "nightly.yaml", f"jobs:\n  - name: {JOB}\n    command: python train.py\n")
-    with mlflow_server(tmp_path_factory.mktemp("server")) as url:
+    env = {**own_experiment(session_server), "MKL_NUM_THREADS": None}
 
-        def night(*options, code, **changes):
-            shutil.rmtree(folder / ".reprotrack", ignore_errors=True)  # as on a fresh CI runner
-            env = {"MLFLOW_TRACKING_URI": url, "REPROTRACK_UPLOAD_WAIT": 300, "MKL_NUM_THREADS": None, **changes}
-            return reprotrack_json("audit", "nightly.yaml", *options, cwd=folder, env=env, code=code, timeout=1800)
+    def night(*options, code, **variables):
+        shutil.rmtree(folder / ".reprotrack", ignore_errors=True)  # as on a fresh CI runner
+        return reprotrack_json("audit", "nightly.yaml", *options, cwd=folder, env={**env, **variables}, code=code)
 
-        yield SimpleNamespace(
-            url=url,
-            first=night("--bless", "-m", "first baseline", code=0),
-            second=night(code=0),
-            third=night(code=1, OMP_NUM_THREADS=2, CUBLAS_WORKSPACE_CONFIG=":4096:8"),
-        )
+    return SimpleNamespace(
+        url=session_server,
+        env=env,
+        blessed=night("--bless", code=0),
+        failed=night(code=1, OMP_NUM_THREADS=2, CUBLAS_WORKSPACE_CONFIG=":4096:8"),
+    )
 
 
-def test_bless_then_pass_then_fail_with_the_cause_confirmed(nights):
-    first, second, third = (night["jobs"][0] for night in (nights.first, nights.second, nights.third))
-    assert [job["verdict"] for job in (first, second, third)] == ["blessed", "identical", "diverged"]
-    assert third["baseline"]["run_id"] == second["baseline"]["run_id"] == first["run_id"]
-    assert third["baseline"]["why"] == "first baseline"
-    explanation = third["explanation"]
-    assert explanation["outcome"] == "confirmed"
-    assert [(cause["id"], cause["baseline"], cause["candidate"]) for cause in explanation["causes"]] == [
+def test_the_number_of_threads_is_confirmed_as_the_cause_and_the_history_keeps_it(nights):
+    (job,) = nights.failed["jobs"]
+    assert job["baseline"]["run_id"] == nights.blessed["jobs"][0]["run_id"]
+    assert [(cause["id"], cause["baseline"], cause["candidate"]) for cause in job["explanation"]["causes"]] == [
         ("env.OMP_NUM_THREADS", "1", "2")
     ]
-
-
-def test_mlflow_holds_a_parent_and_a_child_for_each_night(nights):
-    with connect(nights.url) as store:
-        assert len(store.runs("", [store.experiment()])) == 6
-        (child,) = store.runs("tags.reprotrack.cause = 'env.OMP_NUM_THREADS'")
-        parent = store.run(child.data.tags["mlflow.parentRunId"])
-        with open(store.client.download_artifacts(parent.info.run_id, "audit.json", ".")) as file:
-            assert json.load(file) == nights.third
-    assert (parent.info.run_id, parent.info.status) == (nights.third["run_id"], "FAILED")
-    assert (child.data.tags["reprotrack.audit"], child.data.tags["reprotrack.verdict"]) == ("failed", "diverged")
-
-
-def test_the_history_names_the_cause_at_the_boundary(nights):
-    text = reprotrack("history", JOB, env={"MLFLOW_TRACKING_URI": nights.url}).stdout
-    assert "3 runs in 2 spans" in text
+    text = reprotrack("history", JOB, env=nights.env).stdout
+    assert "2 runs in 2 spans" in text
     assert "confirmed cause: env.OMP_NUM_THREADS" in text
 
 
@@ -91,9 +73,10 @@ def tab(nights, tmp_path):
 
 @needs_browser
 def test_the_compare_view_shows_the_verdict_and_the_differing_fact(nights, tab):
-    run_ids = [night["jobs"][0]["run_id"] for night in (nights.first, nights.third)]
+    run_ids = [night["jobs"][0]["run_id"] for night in (nights.blessed, nights.failed)]
     with connect(nights.url) as store:
-        tab.goto(Links(nights.url).compare([store.experiment()], run_ids))
+        experiment = store.find_experiment(nights.env["MLFLOW_EXPERIMENT_NAME"])
+    tab.goto(Links(nights.url).compare([experiment], run_ids))
     tab.get_by_text("Show diff only").first.click()
     table = tab.locator("table", has=tab.get_by_text("_hash_of_environment")).last
     rows = [" ".join(text.split()) for text in table.locator("tr").all_inner_texts()]
@@ -106,13 +89,13 @@ def test_the_compare_view_shows_the_verdict_and_the_differing_fact(nights, tab):
 
 @needs_browser
 def test_the_summary_leads_to_the_run_and_the_run_to_its_report(nights, tab):
-    tab.goto(nights.third["link"])
+    tab.goto(nights.failed["link"])
     link = tab.get_by_role("link", name=JOB, exact=True)
     tab.goto(nights.url + "/" + link.get_attribute("href"))
     link = tab.get_by_role("link", name="Open the report")
-    description = link.locator("..").inner_text()
+    description = " ".join(link.locator("..").inner_text().split())
     assert f"DIVERGED against {JOB}" in description
-    assert "Cause, confirmed by reruns: env.OMP_NUM_THREADS: 1 → 2" in description
+    assert "Cause, confirmed by reruns: env.OMP_NUM_THREADS 1 → 2" in description
 
     tab.goto(nights.url + "/" + link.get_attribute("href"))
     report = tab.frame_locator("iframe")
@@ -120,5 +103,5 @@ def test_the_summary_leads_to_the_run_and_the_run_to_its_report(nights, tab):
     assert JOB in report.locator("header").inner_text()
     assert "env.OMP_NUM_THREADS 1 → 2" in report.locator("#answer").inner_text()
     assert report.locator("#origin").is_visible()
-    assert report.locator("#trials tr").count() == 1 + nights.third["jobs"][0]["explanation"]["trials"]
+    assert report.locator("#trials tr").count() == 1 + nights.failed["jobs"][0]["explanation"]["trials"]
     assert report.locator("html").evaluate("page => page.scrollWidth <= page.clientWidth")

@@ -1,0 +1,50 @@
+"""What the audit writes in Hydra's grammar, read back by Hydra's own parser."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from reprotrack.audit.suite import read_suite
+
+PARSER = OverridesParser.create()
+# No digits, so that no text spells a number.
+TEXTS = st.text(st.sampled_from("ax\\\\\\'\",:=()[]{}$ \té#/"), max_size=8)
+
+
+def written(value):
+    suite = {"jobs": [{"name": "job", "overrides": {"key": value}}]}
+    Path("suite.yaml").write_text(json.dumps(suite, ensure_ascii=False), encoding="utf-8")
+    (override,) = read_suite("suite.yaml").jobs[0].overrides
+    return override
+
+
+def is_enclosed(text):
+    """Such a text is taken to be in Hydra's grammar already."""
+    return len(text) > 1 and text[0] + text[-1] in ("''", '""', "[]", "{}")
+
+
+@given(TEXTS.filter(lambda text: not is_enclosed(text)))
+@example("C:\\a,b\\")
+@example("C:\\dir\\")
+@example("\\\\server\\share")
+@example("é, it's (x)")
+@example("a : b")
+@example("${a} (b)")
+@example("")
+def test_hydra_reads_back_any_text_alone_or_nested(text):
+    for value in (text, [text, [text, text]], {"a": text, "b": text}):
+        assert PARSER.parse_override(written(value)).value() == value
+
+
+def test_values_keep_their_types():
+    value = [1, 1e-3, True, None, [2, "x=y"], {"d": 1}]
+    assert PARSER.parse_override(written(value)).value() == value
+
+
+@pytest.mark.parametrize("text", ["1e-3", "on", "a b", "C:\\dir", "${oc.env:A,b}/c", "[a,b]", "'a,b'", "{a:1}", ""])
+def test_what_needs_no_quotes_gets_none_since_it_can_be_part_of_a_jobs_name(text):
+    assert written(text) == f"key={text}"
