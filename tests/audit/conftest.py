@@ -5,11 +5,12 @@ from reprotrack.audit.suite import read_suite
 from reprotrack.audit.suite_runner import run_audit
 from tests.support.audits import write_project
 from tests.support.commands import secrets_forgotten, write
+from tests.support.stores import own_store  # noqa: F401
 
 
 @pytest.fixture
-def project(shared_store):
-    """job.py and suite.yaml in the working folder, and an experiment of the test's own."""
+def project(own_store):  # noqa: F811
+    """job.py and suite.yaml in the working folder, and a store of the test's own."""
     write_project(".")
 
 

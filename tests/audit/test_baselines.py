@@ -27,7 +27,7 @@ def blessed(record, **options):
     return bless_run(str(record.folder), **options)
 
 
-def test_a_baseline_moves_only_by_a_blessing_and_keeps_its_history(shared_store, monkeypatch):
+def test_a_baseline_moves_only_by_a_blessing_and_keeps_its_history(own_store, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTOR", "someone")
     monkeypatch.setattr(baselines, "PAGE", 2)
     old, new = made_up_run(1), made_up_run(2)
@@ -75,7 +75,7 @@ def test_any_finished_run_is_blessed_once_its_job_is_named(project):
         blessed(made_up_run(**CRASHED))
 
 
-def test_each_suite_job_and_platform_has_its_own_baseline(shared_store):
+def test_each_suite_job_and_platform_has_its_own_baseline(own_store):
     names = ["""it's "a" \\ 100%""", """it's "b" \\ 100%""", "Job", "job"]
     runs = {name: made_up_run(scale) for scale, name in enumerate(names, 1)}
     for name, run in runs.items():
@@ -96,7 +96,7 @@ def test_the_platform_is_the_model_of_the_device_that_computed():
     assert [platform(device) for device in ("cpu", "cuda", "cpu, cuda")] == ["A CPU", "A GPU", "A GPU"]
 
 
-def test_a_lost_baseline_is_reported_and_never_replaced_by_the_one_before(shared_store):
+def test_a_lost_baseline_is_reported_and_never_replaced_by_the_one_before(own_store):
     baseline, tonight = made_up_run(), made_up_run()
     blessed(made_up_run())
     run_id = blessed(baseline).run_id
@@ -125,7 +125,7 @@ def test_a_lost_baseline_is_reported_and_never_replaced_by_the_one_before(shared
     assert judged(made_up_run()).verdict == "identical"
 
 
-def test_a_new_blessing_says_how_it_differs_from_the_one_before(shared_store):
+def test_a_new_blessing_says_how_it_differs_from_the_one_before(own_store):
     blessed(made_up_run())
     judgement = judged(made_up_run(2), bless=True)
     assert (judgement.verdict, judgement.next) == ("blessed", None)

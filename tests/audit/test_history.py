@@ -92,7 +92,7 @@ def test_jobs_are_chosen_by_suite_name_matrix_and_platform(project):
         chosen("mlp-wdie")
 
 
-def test_more_runs_than_a_page_are_read_whole_and_only_a_boundary_is_opened(shared_store, monkeypatch):
+def test_more_runs_than_a_page_are_read_whole_and_only_a_boundary_is_opened(own_store, monkeypatch):
     monkeypatch.setattr(client, "PAGE", 4)
     store_runs_without_files([{keys.HASH: "old"}] * 9 + [{keys.HASH: "new"}] * 2)
     (job,) = read_history().jobs

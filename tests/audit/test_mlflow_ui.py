@@ -10,7 +10,7 @@ from reprotrack.store.links import Links
 from reprotrack.store.tracking import connect
 from tests.support.browser import browser, needs_browser
 from tests.support.commands import reprotrack, reprotrack_json, write
-from tests.support.stores import own_experiment
+from tests.support.stores import own_experiment, session_server
 
 pytestmark = pytest.mark.slow
 
@@ -31,18 +31,19 @@ JOB = "net.__init__ <b>x</b>"  # Markdown and HTML would each make some of this 
 
 
 @pytest.fixture(scope="module")
-def nights(session_server, tmp_path_factory):
+def nights(request, tmp_path_factory):
+    url = session_server(request)
     folder = tmp_path_factory.mktemp("nights")
     write(folder / "train.py", TRAIN)
     write(folder / "nightly.yaml", f"jobs:\n  - name: {JOB}\n    command: python train.py\n")
-    env = {**own_experiment(session_server), "MKL_NUM_THREADS": None}
+    env = {**own_experiment(url), "MKL_NUM_THREADS": None}
 
     def night(*options, code, **variables):
         shutil.rmtree(folder / ".reprotrack", ignore_errors=True)  # as on a fresh CI runner
         return reprotrack_json("audit", "nightly.yaml", *options, cwd=folder, env={**env, **variables}, code=code)
 
     return SimpleNamespace(
-        url=session_server,
+        url=url,
         env=env,
         blessed=night("--bless", code=0),
         failed=night(code=1, OMP_NUM_THREADS=2, CUBLAS_WORKSPACE_CONFIG=":4096:8"),

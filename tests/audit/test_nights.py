@@ -11,14 +11,15 @@ import pytest
 from reprotrack.store.tracking import connect
 from tests.support.audits import write_project
 from tests.support.commands import reprotrack, reprotrack_json, write
-from tests.support.stores import own_experiment
+from tests.support.stores import empty_store, own_experiment
 
 
 @pytest.fixture(scope="module")
-def nights(session_store, tmp_path_factory):
+def nights(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nights")
     write_project(folder)
-    env = {**own_experiment(session_store), "PATH": "/usr/bin:/bin", "GITHUB_ACTOR": "someone"}
+    store = empty_store(tmp_path_factory.mktemp("store") / "mlflow.db")
+    env = {**own_experiment(store), "PATH": "/usr/bin:/bin", "GITHUB_ACTOR": "someone"}
 
     def night(command, *options, code=0, **variables):
         shutil.rmtree(folder / ".reprotrack", ignore_errors=True)  # as on a fresh CI runner

@@ -15,6 +15,7 @@ from reprotrack.store import keys
 from reprotrack.store.tracking import connect
 from tests.support.commands import reprotrack, reprotrack_process, write
 from tests.support.servers import Proxy, dead_server
+from tests.support.stores import own_experiment, session_server
 
 SUITE = """
     command: python job.py
@@ -23,9 +24,10 @@ SUITE = """
 
 
 @pytest.fixture
-def proxy(project, session_server, monkeypatch):
-    with Proxy(session_server) as proxy:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url)
+def proxy(project, request, monkeypatch):
+    with Proxy(session_server(request)) as proxy:
+        for name, value in own_experiment(proxy.url).items():
+            monkeypatch.setenv(name, value)
         yield proxy
 
 
@@ -49,13 +51,13 @@ def test_with_the_server_down_it_says_so_first_and_loses_nothing(audit, monkeypa
     assert ([len(span.runs) for span in job.spans], len(job.blessings)) == ([3], 2)
 
 
-def test_a_postponed_audit_is_completed_from_its_summary_even_one_with_nan(shared_store, tmp_path):
+def test_a_postponed_audit_is_completed_from_its_summary_even_one_with_nan(own_store, tmp_path):
     call = OperatorSide("mm", error=math.nan)
     operator = Operator(0, "output", call, call, None, None, False, (), max_abs=math.inf)
     job = JobResult("job", "diverged", "why", explanation=Explanation("confirmed", "", "a", "b", operator=operator))
     night = open_parent_run(Audit(suite="suite", started="", folder=str(tmp_path)), "night", 0)
     write_summaries(replace(night, jobs=(job,)))
-    assert complete_audit(tmp_path, shared_store) == night.run_id
+    assert complete_audit(tmp_path, own_store) == night.run_id
     with connect() as store:
         parent = store.run(night.run_id)
     assert (parent.info.status, parent.data.tags[tags.STATUS]) == ("FAILED", "failed")

@@ -77,7 +77,6 @@ def test_only_whole_runs_that_agree_with_themselves_are_blessed(audit):
     assert "RUNNING" not in {run.info.status for run in children}
 
 
-@pytest.mark.slow
 def test_repeats_that_disagree_are_explained_without_a_baseline(audit):
     write("noisy.py", "import numpy, reprotrack; reprotrack.watch('x', numpy.random.rand(4))")
     result = audit("jobs: [{name: noisy, command: python noisy.py, repeats: 2}]", explain=True)
@@ -155,7 +154,7 @@ def test_a_cancelled_audit_ends_its_job_and_does_not_pass(project):
         assert store.runs("", [store.experiment()])[0].info.status == "KILLED"
 
 
-def test_secrets_reach_no_output(audit, monkeypatch, shared_store):
+def test_secrets_reach_no_output(audit, monkeypatch, own_store):
     secrets = ("s3cr3t-" + "from-the-shell", "s3cr3t-" + "in-the-suite", "s3cr3t-" + "in-a-command")
     monkeypatch.setenv("SERVICE_TOKEN", secrets[0])
     write(
@@ -165,12 +164,8 @@ def test_secrets_reach_no_output(audit, monkeypatch, shared_store):
         f"jobs: [{{name: job, command: python loud.py --password {secrets[2]}, env: {{API_KEY: {secrets[1]}}}}}]"
     )
     assert "loud.py --password" in result.jobs[0].output
-    with connect() as store:
-        experiment = store.client.get_experiment(store.experiment())
-    artifacts = Path(experiment.artifact_location.removeprefix("file://"))
-    folders = [Path(".reprotrack"), artifacts / result.run_id, artifacts / result.jobs[0].run_id]
-    assert all(folder.is_dir() for folder in folders)
-    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    files += [path for path in Path(shared_store.removeprefix("sqlite:///")).parent.iterdir() if path.is_file()]
+    store = Path(own_store.removeprefix("sqlite:///")).parent
+    files = [path for folder in (Path(".reprotrack"), store) for path in folder.rglob("*") if path.is_file()]
+    assert {"1-job.log", "audit.json", "output.txt", "mlflow.db"} <= {path.name for path in files}
     assert [path for path in files if b"s3cr3t-" in path.read_bytes()] == []
     assert "s3cr3t-" not in repr(result)

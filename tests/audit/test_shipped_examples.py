@@ -53,7 +53,7 @@ def test_the_nightly_suite_covers_both_models():
 
 
 @pytest.mark.slow
-def test_each_job_of_the_nightly_suite_trains_to_its_end_with_bits_of_its_own(shared_store):
+def test_each_job_of_the_nightly_suite_trains_to_its_end_with_bits_of_its_own(own_store):
     shutil.copy(ROOT / "train.py", ".")
     shutil.copytree(ROOT / "conf", "conf")
     jobs = reprotrack_json("audit", "conf/audit/nightly.yaml", "--bless", code=0)["jobs"]

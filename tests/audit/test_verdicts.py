@@ -49,9 +49,7 @@ def test_the_repeat_furthest_from_the_baseline_counts():
 def test_an_environment_that_changed_no_number_passes_and_is_noted():
     judgement = judge_against(made_up_run(), [made_up_run(variables={"CUBLAS_WORKSPACE_CONFIG": ":16:8"})], None)
     assert judgement.verdict == "identical"
-    assert judgement.notes == (
-        "Changed, without changing the numbers: env.CUBLAS_WORKSPACE_CONFIG  (absent) → :16:8",
-    )
+    assert judgement.notes == ("Changed, without changing the numbers: env.CUBLAS_WORKSPACE_CONFIG  (absent) → :16:8",)
 
 
 def test_every_repeat_must_be_whole_and_agree_with_the_first():
