@@ -58,7 +58,7 @@ class _RunStart:
 class FactCollector:
     """Built at the first tensor. `collect` then runs again and again in a background thread, and once at the end.
 
-    - Facts come in parts. A part that fails becomes an `unread.<part>` fact, and takes no other with it.
+    - Facts come in parts. A part that fails is entered in `Watchers.failures`, and takes no other with it.
     - A part is read again only when what it depends on has changed, since the thread competes with the training loop.
     - The parts that can name a secret are read before the files that may hold it.
     """
@@ -89,8 +89,6 @@ class FactCollector:
         ]
         if self._watchers.settings is not None:
             facts += setting_facts(self._watchers.settings)
-        for part, reason in dict(self._watchers.failures).items():
-            facts.append(Fact(f"unread.{part}", "environment", None, redact_text(reason)))
         known = known_secrets()
         finished = (_shortened(_without_secrets(fact, known)) for fact in facts)
         return list({fact.id: fact for fact in finished}.values())

@@ -84,11 +84,21 @@ class FactWatcher:
         """From any thread, as often as wanted. Copies of files are kept in the run's `folder`."""
         with self._collecting:
             self.begin()
-            collector = self._collector
-            if collector is None:
-                return []
-            notes = dict(self._notes)
-            return self._watchers.attempt("fingerprint", lambda: collector.collect(folder, self._hydra, notes)) or []
+            facts = self._watchers.attempt("fingerprint", lambda: self._collected_facts(folder)) or []
+            return facts + (self._watchers.attempt("unread", self._unread_facts) or [])
+
+    def _collected_facts(self, folder: Path) -> list[Fact]:
+        if self._collector is None:
+            return []
+        return self._collector.collect(folder, self._hydra, dict(self._notes))
+
+    def _unread_facts(self) -> list[Fact]:
+        """Not the collector's job, since its own failure is one of them."""
+        from reprotrack.facts.redact import redact_text
+        from reprotrack.schema.facts import Fact
+
+        failures = dict(self._watchers.failures).items()
+        return [Fact(f"unread.{part}", "environment", None, redact_text(reason)) for part, reason in failures]
 
     def close(self) -> None:
         self._watchers.close()

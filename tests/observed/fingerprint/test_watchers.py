@@ -75,3 +75,9 @@ def test_a_listener_that_fails_shows_under_debug_and_leaves_the_script_alone():
     done = facts_of(script, env=DEBUG).done
     assert done.stdout == "Odd\n"
     assert "RuntimeError: no text" in done.stderr
+
+
+def test_a_record_says_why_it_has_no_facts_at_all():
+    run = facts_of("import sys; sys.modules['platform'] = None")
+    assert list(run) == ["unread.fingerprint"]
+    assert "platform" in run["unread.fingerprint"].unknown
