@@ -8,9 +8,14 @@ from pathlib import Path
 
 import click
 
+from reprotrack.audit.postponed import complete_audit, postponed_audits
 from reprotrack.cli.output import BAD_INPUT, PASSED, answer, tell
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowed
+from reprotrack.publish.push import destination, push, unfinished_uploads
+from reprotrack.store.links import link_lines
 from reprotrack.store.location import public_uri
+from reprotrack.store.receipt import read_receipt
+from reprotrack.store.refs import resolve
 
 
 @click.command("push")
@@ -22,56 +27,63 @@ def command(refs: tuple[str, ...], uri: str | None, data: bool) -> int:
 
     A RUN is a run folder, a name or an id. Without any, every upload that began here and did not end is completed.
     """
-    from reprotrack.audit.postponed import complete_audit, postponed_audits
-    from reprotrack.publish.push import destination, push, unfinished_uploads
-    from reprotrack.store.links import link_lines
-    from reprotrack.store.receipt import read_receipt
-    from reprotrack.store.refs import resolve
-
-    runs: list[str | Path] = [*refs] or [run.folder for run in unfinished_uploads() if run.folder]
-    audits = [] if refs or uri else postponed_audits()
+    runs: list[str | Path] = list(refs)
+    audits = []
+    if not refs:
+        runs += [run.folder for run in unfinished_uploads() if run.folder]
+    if not refs and not uri:
+        audits = postponed_audits()
     if not runs and not audits:
         answer("No upload is unfinished. To upload a run that was recorded with --no-mlflow: reprotrack push RUN")
-    attempts = _Attempts()
+    pushes = _Pushes()
     for run in runs:
-        try:
-            record = resolve(run, tell=tell, ask_store=False)
-            store = uri or destination(record)
-        except ReprotrackError as error:
-            attempts.fail(str(error))
-            continue
-        upload = partial(push, record.folder, uri=store, data=data, tell=tell)
-        if run_id := attempts.make(f'"{record.info.name}"', store, upload):
-            receipt = read_receipt(record.folder)
-            answer(f"Uploaded  {record.info.name} as run {run_id}" + (f" to {receipt.uri}" if receipt else ""))
-            for line in link_lines(record.folder):
-                answer(line)
-    for folder, store in audits:
-        if run_id := attempts.make(f"the audit {folder.name}", store, partial(complete_audit, folder, store)):
-            answer(f"Uploaded  the audit {folder.name} as run {run_id}")
-    return attempts.code
+        pushes.push_run(run, uri, data)
+    for folder, audits_store in audits:
+        pushes.push_audit(folder, audits_store)
+    return pushes.exit_code
 
 
-class _Attempts:
-    """Asks a store that does not answer only once, since each try can take a whole time-out."""
+class _Pushes:
+    """Goes on after a failure. A store that does not answer is asked only once, since each try can take a time-out."""
 
     def __init__(self) -> None:
-        self.code = PASSED
+        self.exit_code = PASSED
         self._unreachable: set[str] = set()
 
-    def fail(self, problem: str) -> None:
-        tell(f"error: {problem}")
-        self.code = BAD_INPUT
+    def push_run(self, ref: str | Path, uri: str | None, data: bool) -> None:
+        try:
+            record = resolve(ref, tell=tell, ask_store=False)
+            uri = uri or destination(record)
+        except ReprotrackError as error:
+            swallowed(error)
+            self._fail(str(error))
+            return
+        upload = partial(push, record.folder, uri=uri, data=data, tell=tell)
+        if run_id := self._attempt(f'"{record.info.name}"', uri, upload):
+            receipt = read_receipt(record.folder)  # a read-only folder gets none
+            where = f" to {receipt.uri}" if receipt else ""
+            answer(f"Uploaded  {record.info.name} as run {run_id}{where}")
+            for line in link_lines(record.folder):
+                answer(line)
 
-    def make(self, what: str, store: str, upload: Callable[[], str]) -> str | None:
+    def push_audit(self, folder: Path, uri: str) -> None:
+        if run_id := self._attempt(f"the audit {folder.name}", uri, partial(complete_audit, folder, uri)):
+            answer(f"Uploaded  the audit {folder.name} as run {run_id}")
+
+    def _attempt(self, what: str, uri: str, upload: Callable[[], str]) -> str | None:
         """The MLflow run id, or None after telling why not."""
-        if store in self._unreachable:
-            self.fail(f"{what} is not uploaded: its store, {public_uri(store)}, cannot be reached.")
+        if uri in self._unreachable:
+            self._fail(f"{what} is not uploaded: its store, {public_uri(uri)}, cannot be reached.")
             return None
         try:
             return upload()
         except ReprotrackError as error:
+            swallowed(error)
             if error.slug == "store-unreachable":
-                self._unreachable.add(store)
-            self.fail(f"{what} is not uploaded: {error}")
+                self._unreachable.add(uri)
+            self._fail(f"{what} is not uploaded: {error}")
             return None
+
+    def _fail(self, problem: str) -> None:
+        tell(f"error: {problem}")
+        self.exit_code = BAD_INPUT

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import webbrowser
@@ -12,9 +11,14 @@ import click
 from reprotrack.cli.output import PASSED, answer, tell
 from reprotrack.errors import ReprotrackError
 from reprotrack.launch.signals import termination_as_interrupt
-from reprotrack.store import location
-from reprotrack.store.links import Links
-from reprotrack.store.receipt import Receipt, read_receipt
+from reprotrack.store import location, ui_server
+from reprotrack.store.client import Store
+from reprotrack.store.links import UI_HOST, Links
+from reprotrack.store.receipt import Receipt, read_receipt, usable_uri
+from reprotrack.store.refs import resolve
+from reprotrack.store.tracking import connect, exists
+
+_MLFLOWS_DEFAULT_EXPERIMENT = "0"
 
 
 @click.command("ui")
@@ -26,41 +30,25 @@ def command(refs: tuple[str, ...], port: int | None, no_browser: bool) -> int:
 
     A store that is not a server is served on localhost until Ctrl-C.
     """
-    from reprotrack.store import server, tracking
-
-    receipts = [_receipt(ref) for ref in refs]
-    uri = location.tracking_uri()
-    if receipts and receipts[0].uri != location.public_uri(uri):
-        uri = receipts[0].uri
-    if any(receipt.uri != receipts[0].uri for receipt in receipts):
-        raise ReprotrackError(
-            f"these runs are in different stores. Copy them to one: reprotrack push --to {receipts[0].uri} RUN",
-            "not-uploaded",
-        )
-    if not tracking.exists(uri):
-        raise ReprotrackError(
-            f"there is no store at {uri} yet. Record a run here first, or set MLFLOW_TRACKING_URI.", "no-store"
-        )
-    if not location.is_server(uri):
-        port = server.free_port(port)
-    with tracking.connect(uri) as store:
-        experiment = receipts[0].experiment_id if receipts else store.landing_experiment()
-    if location.is_server(uri) or not port:
-        _open(Links(store.uri), experiment, receipts, no_browser)
+    receipts = [_receipt_of(ref) for ref in refs]
+    uri = _common_store(receipts)
+    if location.is_server(uri):
+        _show(_link(uri, Links(location.public_uri(uri)), receipts), no_browser)
         return PASSED
 
-    tell(f"Starting the MLflow UI on {store.uri}. Ctrl-C ends it.")
-    with contextlib.suppress(KeyboardInterrupt), termination_as_interrupt(), server.serving(uri, port) as process:
-        _open(Links(f"http://{server.HOST}:{port}"), experiment, receipts, no_browser)
-        code = process.wait()
-        raise ReprotrackError(f"the MLflow server ended with code {code}. Start it again.", "ui-failed")
-    return PASSED
+    port = ui_server.free_port(port)
+    link = _link(uri, Links(f"http://{UI_HOST}:{port}"), receipts)
+    tell(f"Starting the MLflow UI on {location.public_uri(uri)}. Ctrl-C ends it.")
+    try:
+        with termination_as_interrupt(), ui_server.serving(uri, port) as server:
+            _show(link, no_browser)
+            exit_code = server.wait()
+    except KeyboardInterrupt:
+        return PASSED
+    raise ReprotrackError(f"the MLflow server ended with code {exit_code}. Start it again.", "ui-failed")
 
 
-def _receipt(ref: str) -> Receipt:
-    from reprotrack.store.receipt import usable_uri
-    from reprotrack.store.refs import resolve
-
+def _receipt_of(ref: str) -> Receipt:
     folder = resolve(ref, tell=tell).folder
     receipt = read_receipt(folder)
     if receipt is None or not receipt.run_id or not usable_uri(receipt.uri, receipt.origin, folder):
@@ -68,12 +56,42 @@ def _receipt(ref: str) -> Receipt:
     return receipt
 
 
-def _open(links: Links, experiment: str, receipts: list[Receipt], no_browser: bool) -> None:
-    run_ids = [receipt.run_id for receipt in receipts]
-    if len(run_ids) > 1:
-        link = links.compare([receipt.experiment_id for receipt in receipts], run_ids)
-    else:
-        link = links.run(experiment, run_ids[0]) if run_ids else links.runs(experiment)
+def _common_store(receipts: list[Receipt]) -> str:
+    """The store that holds these runs; without any, the one in use."""
+    if len({receipt.uri for receipt in receipts}) > 1:
+        raise ReprotrackError(
+            f"these runs are in different stores. Copy them to one: reprotrack push --to {receipts[0].uri} RUN",
+            "not-uploaded",
+        )
+    uri = location.tracking_uri()
+    if receipts and receipts[0].uri != location.public_uri(uri):
+        uri = receipts[0].uri
+    if not exists(uri):
+        raise ReprotrackError(
+            f"there is no store at {uri} yet. Record a run here first, or set MLFLOW_TRACKING_URI.", "no-store"
+        )
+    return uri
+
+
+def _link(uri: str, links: Links, receipts: list[Receipt]) -> str:
+    with connect(uri) as store:  # in any case, so that a store that fails is told here and not in the browser
+        if not receipts:
+            return links.runs(_landing_experiment(store))
+    if len(receipts) == 1:
+        return links.run(receipts[0].experiment_id, receipts[0].run_id)
+    return links.compare([receipt.experiment_id for receipt in receipts], [receipt.run_id for receipt in receipts])
+
+
+def _landing_experiment(store: Store) -> str:
+    """The chosen experiment, or else the one with the newest run."""
+    if chosen := store.find_experiment():
+        return chosen
+    if newest := store.runs(limit=1):
+        return newest[0].info.experiment_id
+    return _MLFLOWS_DEFAULT_EXPERIMENT
+
+
+def _show(link: str, no_browser: bool) -> None:
     answer(link)
     # Without a screen, Python would start a text browser in this terminal.
     has_screen = sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

@@ -1,6 +1,7 @@
 """Starts the uploader beside a run, and waits for it within bounds.
 
-The observed process imports this, so it needs only the standard library. MLflow is loaded in the uploader alone.
+MLflow is loaded in the uploader alone. That process gets one request on its stdin, to finish, and answers with
+`UploaderMessage`s on its stdout.
 """
 
 from __future__ import annotations
@@ -14,13 +15,18 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from reprotrack.errors import swallowing
+import reprotrack
+from reprotrack.errors import DEBUG, swallowed, swallowing
+from reprotrack.observed.messages import say
 
-_SILENCE_SECONDS = 120  # the uploader reports every second, however slow the store is
+# Named and not imported, because it brings MLflow with it.
+UPLOADER_MODULE = "reprotrack.publish.uploader"
 
-# Python would put the working folder first on the path, where the user's `random.py` or `mlflow/` could shadow ours.
-_BOOTSTRAP = """
+# The uploader must be this very copy of reprotrack, and a user's `random.py` or `mlflow/` must not shadow what it
+# imports. So the working folder leaves the path, and the user's own folders of PYTHONPATH go last.
+_BOOTSTRAP = f"""
 import sys
 sys.path[:] = [path for path in sys.path if path]
 import json
@@ -28,21 +34,27 @@ root, first, last = json.loads(sys.argv.pop())
 sys.path.insert(0, root)
 import reprotrack
 sys.path[:] = first + sys.path[1:] + last
-from reprotrack.publish.uploader import main
+from {UPLOADER_MODULE} import main
 main(*sys.argv[1:])
 """
-_OWN_VARIABLES = ("REPROTRACK_HOME", "REPROTRACK_UPLOAD_WAIT")
+
+# Our other variables would make the uploader an observed process itself.
+_INHERITED_VARIABLES = ("REPROTRACK_HOME", "REPROTRACK_UPLOAD_WAIT", DEBUG)
+_SILENCE_SECONDS = 120  # once asked to finish, the uploader speaks all the time, however slow the store is
+
+# "warning" is shown at once, and "line" at the end. After "release" the user need not wait any more.
+MessageKind = Literal["warning", "line", "heartbeat", "release"]
+
+
+class UploaderMessage(NamedTuple):
+    """Sent as a JSON list on a line of its own."""
+
+    kind: MessageKind
+    text: str = ""
 
 
 def push_command(folder: Path) -> str:
     return f"reprotrack push {shlex.quote(str(folder))}"
-
-
-def _warn(line: str) -> None:
-    from reprotrack.text import printable
-
-    with swallowing(Exception):
-        print(f"reprotrack: {printable(line)}", file=sys.stderr, flush=True)
 
 
 class BackgroundUpload:
@@ -56,97 +68,121 @@ class BackgroundUpload:
         self,
         folder: str | os.PathLike[str],
         *,
-        environ: Mapping[str, str] | None = None,
+        environ: Mapping[str, str] = os.environ,
         mlflow: bool = True,
-        warn: Callable[[str], None] = _warn,
+        warn: Callable[[str], None] = say,
     ) -> None:
         self.folder = Path(folder).absolute()
         self._environ = environ
         self._mlflow = mlflow
         self._warn = warn
         self._process: subprocess.Popen[bytes] | None = None
-        self._control: tuple[int, int] | None = None
+        self._request_pipe: tuple[int, ...] = ()  # its reading and its writing end
         self._lines: list[str] = []
         self._released = threading.Event()
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
 
     def start(self) -> None:
         if self._process or self._released.is_set():
             return
-        environ = dict(os.environ if self._environ is None else self._environ)
-        paths = json.dumps(_search_paths(environ.pop("PYTHONPATH", "")))
-        environ = {k: v for k, v in environ.items() if not k.startswith("REPROTRACK_") or k in _OWN_VARIABLES}
-        environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-        environ.pop("PYTHONINSPECT", None)
+        mode = "upload" if self._mlflow else "compare"
+        search_paths = json.dumps(_search_paths(self._environ.get("PYTHONPATH", "")))
+        # If Python started without a stderr, descriptor 2 now belongs to some file, perhaps one of the record.
+        shows_errors = bool(self._environ.get(DEBUG)) and sys.__stderr__ is not None
         try:
             # The reading end stays open here too, so that writing to a dead uploader cannot raise SIGPIPE.
-            self._control = os.pipe()
+            self._request_pipe = os.pipe()
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(self.folder), "upload" if self._mlflow else "compare", paths],
-                env=environ,
-                stdin=self._control[0],
+                [sys.executable, "-c", _BOOTSTRAP, str(self.folder), mode, search_paths],
+                env=_uploaders_environment(self._environ),
+                stdin=self._request_pipe[0],
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                stderr=None if shows_errors else subprocess.DEVNULL,
                 bufsize=0,  # a buffered reader's lock would hang a fork or the interpreter's exit
                 start_new_session=True,
             )
-            threading.Thread(target=self._listen, name="reprotrack-upload", daemon=True).start()
+            threading.Thread(target=self._listen, args=[self._process], name="reprotrack-upload", daemon=True).start()
         except (OSError, ValueError, RuntimeError) as error:
-            self._fail(f"could not start ({error})")
+            swallowed(error)
+            self._give_up(f"could not start ({error})")
 
     def finish(self) -> list[str]:
         """Waits until the run is in a healthy store, or a few seconds for any other. Returns lines for the user."""
         self.start()
-        if self._process and self._control and not self._released.is_set():
+        if self._process and not self._released.is_set():
             with swallowing(OSError):
-                os.write(self._control[1], b"finish\n")
-            with swallowing(OSError, AttributeError):  # somebody waits now; only a privileged user may do this
-                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0))
-            self._heard = time.monotonic()
-            try:
-                while not self._released.wait(0.5):
-                    if time.monotonic() - self._heard > _SILENCE_SECONDS:
-                        self._process.kill()
-                        self._fail("hung")
-            except KeyboardInterrupt:
-                self._released.set()
-                if self._mlflow:
-                    self._lines.append(f"The upload goes on in the background; `{push_command(self.folder)}` waits.")
-        for end in self._control or ():
+                os.write(self._request_pipe[1], b"finish\n")
+            _raise_priority(self._process.pid)
+            self._await_release(self._process)
+        for end in self._request_pipe:
             os.close(end)
-        self._control = None
+        self._request_pipe = ()
         lines, self._lines = self._lines, []
         return lines
 
-    def _listen(self) -> None:
-        assert self._process and self._process.stdout
-        rest = b""
-        with self._process.stdout as pipe, swallowing(OSError):
+    def _await_release(self, process: subprocess.Popen[bytes]) -> None:
+        self._last_heard = time.monotonic()
+        try:
+            while not self._released.wait(0.5):
+                if time.monotonic() - self._last_heard > _SILENCE_SECONDS:
+                    process.kill()
+                    self._give_up("hung")
+        except KeyboardInterrupt:
+            self._released.set()
+            if self._mlflow:
+                self._lines.append(f"The upload goes on in the background; `{push_command(self.folder)}` waits.")
+
+    def _listen(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout
+        unfinished_line = b""
+        with process.stdout as pipe, swallowing(OSError):
             while data := pipe.read(1 << 16):
-                self._heard = time.monotonic()
-                *messages, rest = (rest + data).split(b"\n")
-                for message in messages:
+                self._last_heard = time.monotonic()
+                *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+                for line in filter(None, lines):
                     with swallowing(ValueError, TypeError):  # a sitecustomize may print
-                        self._receive(*json.loads(message))
-        self._fail(f"died (exit code {self._process.wait()})")
+                        self._receive(UploaderMessage(*json.loads(line)))
+        self._give_up(f"died (exit code {process.wait()})")
 
-    def _receive(self, kind: str, text: str) -> None:
-        if kind == "warn":
-            self._warn(text)
-        elif kind == "line" and not self._released.is_set():
-            self._lines.append(text)
-        elif kind == "release":
+    def _receive(self, message: UploaderMessage) -> None:
+        if message.kind == "warning":
+            self._warn(message.text)
+        elif message.kind == "line" and not self._released.is_set():
+            self._lines.append(message.text)
+        elif message.kind == "release":
             self._released.set()
 
-    def _fail(self, what: str) -> None:
-        if not self._released.is_set():
-            retry = f"Upload it with: {push_command(self.folder)}" if self._mlflow else "Use `reprotrack compare`."
-            self._lines.append(f"warning: the uploader {what}. The record is safe. {retry} [uploader-failed]")
-            self._released.set()
+    def _give_up(self, what_happened: str) -> None:
+        if self._released.is_set():
+            return
+        advice = f"Upload it with: {push_command(self.folder)}" if self._mlflow else "Use `reprotrack compare`."
+        self._lines.append(f"warning: the uploader {what_happened}. The record is safe. {advice} [uploader-failed]")
+        self._released.set()
+
+
+def _uploaders_environment(users: Mapping[str, str]) -> dict[str, str]:
+    environ = dict(users)
+    for name in list(environ):
+        is_ours = name.startswith("REPROTRACK_") and name not in _INHERITED_VARIABLES
+        if is_ours or name in ("PYTHONPATH", "PYTHONINSPECT"):
+            del environ[name]
+    # It must not compete with the training.
+    environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    return environ
 
 
 def _search_paths(pythonpath: str) -> tuple[str, list[str], list[str]]:
     """Where this package is, the folders of PYTHONPATH that hold installed packages, and the user's own."""
     folders = [os.path.abspath(folder) for folder in pythonpath.split(os.pathsep) if folder]
     installed = [folder for folder in folders if any(Path(folder).glob("*.dist-info"))]
-    return str(Path(__file__).parents[2]), installed, [folder for folder in folders if folder not in installed]
+    users_own = [folder for folder in folders if folder not in installed]
+    return os.path.dirname(reprotrack.__path__[0]), installed, users_own
+
+
+def _raise_priority(pid: int) -> None:
+    """Back to this process's own, since somebody is waiting now."""
+    with swallowing(OSError, AttributeError):
+        try:
+            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0))
+        except PermissionError:
+            return  # the usual case: only a privileged user may

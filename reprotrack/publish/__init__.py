@@ -1,1 +1,1 @@
-"""The uploader: the process that mirrors a run folder to MLflow."""
+"""Puts records, and the answers found about them, into MLflow: while a run trains, or at any time afterwards."""

@@ -13,20 +13,22 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from reprotrack.diff.compare import compare_records
-from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.observed.run_folder import remember
-from reprotrack.publish.mirror import Mirror, last_change
-from reprotrack.publish.script_runs import script_run
-from reprotrack.publish.target import attach
+from reprotrack.publish.baseline_check import not_compared_warning
+from reprotrack.publish.record_copy import RecordCopy, last_change
+from reprotrack.publish.script_runs import ScriptRun, script_run
+from reprotrack.publish.target_run import attach
 from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record, open_record
 from reprotrack.store import keys, location
-from reprotrack.store.local import local_runs
+from reprotrack.store.failures import StoreError
+from reprotrack.store.local_runs import local_runs
 from reprotrack.store.receipt import Receipt, read_receipt, usable_uri, write_receipt
 from reprotrack.store.refs import resolve
-from reprotrack.store.tracking import StoreError, connect, exists
+from reprotrack.store.tracking import connect, exists
 
-LOCK_FILE = ".mlflow-lock"
+_LOCK_FILE = ".mlflow-lock"
 _LOCK_SECONDS = 600
 _SILENT_SECONDS = 600  # a run of another machine that wrote nothing for this long is taken for killed
 
@@ -39,28 +41,41 @@ def push(
     tell: Callable[[str], None] | None = None,
 ) -> str:
     """Returns the MLflow run id. `data` uploads the kept data files too. `tell` gets warnings."""
-    record = _ended(open_record(folder))
+    record = _require_ended(open_record(folder))
+    info = record.info
     with upload_lock(record.folder, _LOCK_SECONDS):
         script = script_run(record.folder, final=True)
         uri = uri or destination(record)
         with connect(uri) as store:
-            target = attach(store, record.folder, record.info, script.run_id if script else None)
-            remember(record.folder, record.info)
+            target = attach(store, record.folder, info, script.run_id if script else None)
+            remember(record.folder, info)
             baseline = comparison = None
-            if record.info.baseline and keys.VERDICT not in target.tags:
-                cwd = record.info.cwd if os.path.isdir(record.info.cwd) else None
+            if info.baseline and keys.VERDICT not in target.tags:
+                cwd = info.cwd if os.path.isdir(info.cwd) else None
                 try:
-                    baseline = resolve(record.info.baseline, tell=tell, cwd=cwd, uri=uri, before=record.info)
+                    baseline = resolve(info.baseline, tell=tell, cwd=cwd, uri=uri, before=info)
                     comparison = compare_records(baseline, record)
                 except ReprotrackError as error:
+                    swallowed(error)
                     if tell:
-                        tell(no_baseline(record.info.name, error))
-            Mirror(target, record.info).complete(record, baseline, comparison, data=data)
+                        tell(not_compared_warning(info.name, error.message))
+            RecordCopy(target, info).complete(record, baseline, comparison, data=data)
             return target.run_id
 
 
-def no_baseline(name: str, error: ReprotrackError) -> str:
-    return f'warning: "{name}" is recorded but NOT COMPARED with its baseline: {error.message} [no-baseline]'
+def destination(record: Record) -> str:
+    """The store of the script's own run; else the chosen one; else the one that the upload was meant for."""
+    script = script_run(record.folder, final=True)
+    if script:
+        uri = _store_of(script, record.folder)
+        if uri and exists(uri):
+            return uri
+    receipt = read_receipt(record.folder)
+    if receipt and not location.chosen_uri():
+        uri = usable_uri(receipt.uri, receipt.origin, record.folder)
+        if uri and exists(uri):
+            return uri
+    return location.tracking_uri()
 
 
 def expect_upload(folder: Path) -> None:
@@ -69,30 +84,34 @@ def expect_upload(folder: Path) -> None:
         write_receipt(folder, Receipt(location.public_uri(location.tracking_uri())))
 
 
-def unfinished_uploads(cwd: location.Folder = None) -> list[RunSummary]:
+def unfinished_uploads() -> list[RunSummary]:
     """The runs here that have ended, and whose upload began and did not."""
-    runs = [run for run in local_runs(cwd) if run.status not in ("running", "damaged")]
-    return [run for run in runs if run.folder and (receipt := read_receipt(run.folder)) and not receipt.uploaded]
+    unfinished = []
+    for run in local_runs():
+        if run.folder and run.status not in ("running", "damaged"):
+            receipt = read_receipt(run.folder)
+            if receipt and not receipt.uploaded:
+                unfinished.append(run)
+    return unfinished
 
 
 @contextmanager
 def upload_lock(folder: Path, seconds: float) -> Iterator[None]:
     """Two uploaders of one folder would each create a run."""
+    path = folder / _LOCK_FILE
     with ExitStack() as stack:
         try:
-            # A read-only folder, or one without locks, can be uploaded all the same.
-            if not (folder / LOCK_FILE).is_symlink():
-                stack.enter_context(FileLock(folder / LOCK_FILE, timeout=seconds))
+            if not path.is_symlink():  # locking would empty the file that it points to
+                stack.enter_context(FileLock(path, timeout=seconds))
         except Timeout:
-            raise ReprotrackError(
-                f"another process is uploading {folder}. Try again when it has ended.", "upload-busy"
-            ) from None
-        except (OSError, NotImplementedError):
-            pass
+            problem = f"another process is uploading {folder}. Try again when it has ended."
+            raise ReprotrackError(problem, "upload-busy") from None
+        except (OSError, NotImplementedError) as error:
+            swallowed(error)  # a read-only folder, or one without locks, can be uploaded all the same
         yield
 
 
-def _ended(record: Record) -> Record:
+def _require_ended(record: Record) -> Record:
     info = record.info
     if info.status != "running":
         return record
@@ -104,17 +123,11 @@ def _ended(record: Record) -> Record:
     )
 
 
-def destination(record: Record) -> str:
-    """The store of the script's own run; else the chosen one; else the one that the upload was meant for."""
+def _store_of(script: ScriptRun, folder: Path) -> str | None:
+    noted = usable_uri(script.uri, script.origin, folder)
     in_use = location.tracking_uri()
-    if script := script_run(record.folder, final=True):
-        uri = usable_uri(script.uri, script.origin, record.folder)
-        if location.chosen_uri() and uri != in_use and exists(in_use):
-            with swallowing(StoreError), connect(in_use) as store:
-                if store.run(script.run_id):  # the same store under another address
-                    return in_use
-        if uri and exists(uri):
-            return uri
-    receipt = read_receipt(record.folder)
-    meant = usable_uri(receipt.uri, receipt.origin, record.folder) if receipt and not location.chosen_uri() else None
-    return meant if meant and exists(meant) else in_use
+    if location.chosen_uri() and noted != in_use and exists(in_use):
+        with swallowing(StoreError), connect(in_use) as store:
+            if store.run(script.run_id):  # the same store under another address
+                return in_use
+    return noted

@@ -1,29 +1,34 @@
-"""Stores the answers of `compare`, `explain` and the machine checks in MLflow."""
+"""Stores answers in MLflow: comparisons and explanations on the candidate's run, and checks on runs of their own."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, swallowed
 from reprotrack.facts.table import environment_hash
-from reprotrack.publish.comparisons import fingerprint, param_against, store_comparison
-from reprotrack.publish.curves import Curves
-from reprotrack.publish.mirror import fact_params
-from reprotrack.publish.target import Target, reopen
+from reprotrack.publish.metrics import MetricLogger
+from reprotrack.publish.target_run import TargetRun, fact_params, reopen
 from reprotrack.report.explanation import explanation_text
+from reprotrack.report.html import comparison_page
+from reprotrack.report.markdown import description
 from reprotrack.report.plain import strict_json
+from reprotrack.report.wording import place_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.run import read_run
 from reprotrack.store import keys
-from reprotrack.store.links import links_for
-from reprotrack.store.patience import Patience, within_patience
+from reprotrack.store.links import Links, links_for
 from reprotrack.store.receipt import read_receipt, usable_uri
 from reprotrack.store.tracking import connect, exists
+from reprotrack.store.wait_limit import WaitLimit, unless_too_slow
+
+_CHECK_VERDICTS = {True: "passed", False: "failed", None: "inconclusive"}
+_CHECK_LINES = 30  # of a check's text, in its run's description
 
 
 def log_comparison(comparison: Comparison) -> list[str]:
@@ -31,55 +36,64 @@ def log_comparison(comparison: Comparison) -> list[str]:
 
     Costs nothing for a run that was never uploaded, or that has this very comparison already.
     """
+    if comparison.candidate.id in ("", comparison.baseline.id):  # an array file, or a run against itself
+        return []
     folder = Path(comparison.candidate.folder)
-    receipt = read_receipt(folder) if comparison.candidate.id not in ("", comparison.baseline.id) else None
-    if receipt is None or receipt.judged == fingerprint(comparison):
+    receipt = read_receipt(folder)
+    if receipt is None or receipt.judged == _summed_up(comparison):
         return []
 
-    def store(target: Target) -> None:
+    def write(target: TargetRun) -> None:
         store_comparison(target, comparison)
-        _chart(target, comparison)
+        _chart_distances(target, comparison)
 
-    return _on_run(folder, "verdict", store)
+    return _write_to_run(folder, "verdict", write)
 
 
 def log_explanation(comparison: Comparison, explanation: Explanation) -> list[str]:
     """Stores an explanation, with the verdict that it explains, on the candidate's run. Returns warnings."""
     causes = ", ".join(cause.id for cause in explanation.causes)
 
-    def store(target: Target) -> None:
+    def write(target: TargetRun) -> None:
         store_comparison(target, comparison, explanation)
-        _chart(target, comparison)
+        _chart_distances(target, comparison)
         if causes:
-            target.add_params({param_against(keys.CAUSE_PARAM, comparison): causes})
-        target.store.log_text(target.run_id, strict_json(explanation), target.artifact("explanation.json"))
-        target.store.log_text(target.run_id, explanation_text(explanation), target.artifact("explanation.txt"))
+            target.add_params({_param_key(keys.CAUSE_PARAM, comparison): causes})
+        target.log_text(strict_json(explanation), "explanation.json")
+        target.log_text(explanation_text(explanation), "explanation.txt")
         target.set_tags({keys.CAUSE: causes or None, keys.OUTCOME: explanation.outcome})
 
-    return _on_run(Path(comparison.candidate.folder), "explanation", store)
+    return _write_to_run(Path(comparison.candidate.folder), "explanation", write)
 
 
-def log_check(
-    name: str,
-    passed: bool | None,
-    result: object,
-    text: str,
-    facts: Iterable[Fact] = (),
-    *,
-    tags: Mapping[str, str] | None = None,
-) -> str:
+@dataclass(frozen=True)
+class _StoredFact:
+    """A row of a check's facts.json."""
+
+    id: str
+    category: str
+    value: str | None
+    unknown: str | None
+
+
+def log_check(name: str, passed: bool | None, result: object, text: str, facts: Iterable[Fact] = ()) -> str:
     """Makes a run for `doctor`, `soak` or `ops` and returns its link. `passed=None` is inconclusive.
 
     Raises ReprotrackError if the store fails.
     """
     facts = list(facts)
-    verdict = "inconclusive" if passed is None else "passed" if passed else "failed"
-    labels = {**(tags or {}), keys.CHECK: name, keys.VERDICT: verdict, keys.ENVIRONMENT_HASH: environment_hash(facts)}
-    quoted = "".join(f"    {line}\n" for line in text.splitlines()[:30])  # indented, so Markdown leaves it as text
-    rows = [{"id": fact.id, "category": fact.category, "value": fact.value, "unknown": fact.unknown} for fact in facts]
+    verdict = _CHECK_VERDICTS[passed]
+    tags = {
+        keys.CHECK: name,
+        keys.VERDICT: verdict,
+        keys.ENVIRONMENT_HASH: environment_hash(facts),
+        # Indented, so that Markdown leaves it as text.
+        keys.DESCRIPTION: "".join(f"    {line}\n" for line in text.splitlines()[:_CHECK_LINES]),
+    }
+    rows = [_StoredFact(fact.id, fact.category, fact.value, fact.unknown) for fact in facts]
     with connect() as store:
-        run = store.create_run(store.experiment(), name, time.time(), {**labels, keys.DESCRIPTION: quoted}).info
-        store.end_run(run.run_id, "FAILED" if passed is False else "FINISHED")
+        run = store.create_run(store.experiment(), name, time.time(), tags).info
+        store.end_run(run.run_id, "FAILED" if verdict == "failed" else "FINISHED")
         store.log(run.run_id, params={keys.ENVIRONMENT_HASH_PARAM: environment_hash(facts), **fact_params(facts)})
         store.log_text(run.run_id, strict_json(result), "result.json")
         store.log_text(run.run_id, text, "result.txt")
@@ -87,27 +101,94 @@ def log_check(
         return links_for(store.uri).run(run.experiment_id, run.run_id)
 
 
-def _chart(target: Target, comparison: Comparison) -> None:
+def store_comparison(target: TargetRun, comparison: Comparison, explanation: Explanation | None = None) -> None:
+    """Writes the report, the description and the verdict's tags and param to a run that is open already."""
+    same_baseline = target.tags.get(keys.BASELINE_ID) == comparison.baseline.id
+    is_repeat = same_baseline and target.tags.get(keys.VERDICT) == comparison.verdict
+    was_explained = is_repeat and keys.OUTCOME in target.tags
+    report = target.artifact_path(keys.REPORT)
+    if explanation or not was_explained:  # a report that shows the reruns is worth more than a new one without
+        target.log_text(comparison_page(comparison, explanation), keys.REPORT)
+        link = Links("").artifact(target.experiment_id, target.run_id, report)
+        tags = _description_tags(target, description(comparison, explanation, link)) | _verdict_tags(comparison)
+        if not is_repeat:
+            tags |= {keys.OUTCOME: None, keys.CAUSE: None}
+        if verdict := _lasting_verdict(comparison):
+            target.add_params({_param_key(keys.VERDICT_PARAM, comparison): verdict})
+        target.set_tags(tags)
+    target.update_receipt(report=report, judged=_summed_up(comparison))
+
+
+def _summed_up(comparison: Comparison) -> str:
+    return f"{comparison.baseline.id} {comparison.verdict} {comparison.steps_compared} {comparison.tolerance}"
+
+
+def _verdict_tags(comparison: Comparison) -> dict[str, str | None]:
+    tags: dict[str, str | None] = dict.fromkeys([keys.FIRST_STEP, keys.FIRST_SITE, keys.SUSPECT])
+    if first := comparison.first_divergence:
+        tags[keys.FIRST_STEP] = str(first.step)
+        tags[keys.FIRST_SITE] = f"{first.phase} {first.label}"
+    if comparison.suspects:
+        tags[keys.SUSPECT] = comparison.suspects[0].id
+    tags[keys.BASELINE] = comparison.baseline.name
+    tags[keys.BASELINE_ID] = comparison.baseline.id
+    tags[keys.VERDICT] = comparison.verdict
+    return tags
+
+
+def _lasting_verdict(comparison: Comparison) -> str | None:
+    """Params lead the Compare view but cannot change, so this says only what stays true of the two records."""
+    if first := comparison.first_divergence:
+        verb = "diverged" if comparison.verdict == "diverged" else "differs"
+        return f"{verb} at {place_text(first)}"
+    if comparison.verdict == "identical" and not comparison.resume:
+        return "identical"
+    return None
+
+
+def _param_key(prefix: str, comparison: Comparison) -> str:
+    return f"{prefix}{comparison.baseline.name[:100]}-{comparison.baseline.id[:8]}"
+
+
+def _description_tags(target: TargetRun, summary: str) -> dict[str, str | None]:
+    """Makes `summary` the start of the run's description, in place of the last one. What a person wrote is kept."""
+    summary = keys.safe_value(summary)
+    if not target.is_ours:
+        return {keys.SUMMARY: summary}
+    last_summary = target.tags.get(keys.SUMMARY, "")
+    users_part = target.tags.get(keys.DESCRIPTION, "").replace(last_summary, "", 1).strip()
+    whole = f"{summary}\n\n{users_part}" if users_part else summary
+    if keys.safe_value(whole) != whole:  # too long: their words would be cut off
+        return {}
+    return {keys.SUMMARY: summary, keys.DESCRIPTION: whole}
+
+
+def _chart_distances(target: TargetRun, comparison: Comparison) -> None:
     """For a run that was recorded without a baseline."""
     if keys.CHARTED not in target.tags and not comparison.resume:
-        first = comparison.first_divergence
-        record, baseline = open_record(target.folder), open_record(comparison.baseline.folder)
-        Curves(target).log(record, baseline, final=True, also=first.trace if first else None)
+        record = open_record(target.folder)
+        baseline = open_record(comparison.baseline.folder)
+        MetricLogger(target).log(record, baseline, final=True, comparison=comparison)
 
 
-def _on_run(folder: Path, what: str, action: Callable[[Target], None]) -> list[str]:
+def _write_to_run(folder: Path, what: str, write: Callable[[TargetRun], None]) -> list[str]:
+    """Calls `write` if the folder is wholly uploaded. A store that fails or is slow gives a warning."""
     receipt = read_receipt(folder)
-    uri = usable_uri(receipt.uri, receipt.origin, folder) if receipt and receipt.run_id and receipt.uploaded else None
+    if receipt is None or not receipt.run_id or not receipt.uploaded:
+        return []
+    uri = usable_uri(receipt.uri, receipt.origin, folder)
     if uri is None or not exists(uri):
         return []
 
-    def work(patience: Patience) -> None:
-        with connect(uri, patience=patience) as store:
+    def work(wait_limit: WaitLimit) -> None:
+        with connect(uri, wait_limit=wait_limit) as store:
             if target := reopen(store, folder, read_run(folder)):
-                action(target)
+                write(target)
 
     try:
-        within_patience(work, uri)
+        unless_too_slow(work, uri)
     except (ReprotrackError, OSError) as error:
-        return [f"warning: the {what} was not stored in MLflow: {getattr(error, 'message', error)} [not-stored]"]
+        swallowed(error)
+        problem = error.message if isinstance(error, ReprotrackError) else error
+        return [f"warning: the {what} was not stored in MLflow: {problem} [not-stored]"]
     return []

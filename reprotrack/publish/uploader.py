@@ -1,249 +1,308 @@
-"""The uploader process: follows one run folder, compares the run with its baseline, and mirrors it to MLflow.
+"""The uploader process: follows one run folder, compares the run with its baseline, and copies it to MLflow.
 
-A worker thread talks to the store. The main thread only watches, so that a store that hangs cannot hold up the user.
+`BackgroundUpload` starts it and listens to it.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
-from reprotrack.errors import ReprotrackError, swallowing
-from reprotrack.facts.redact import redact_text
-from reprotrack.observed.background_upload import push_command
+from reprotrack.errors import ReprotrackError, swallowed, swallowing
+from reprotrack.observed.background_upload import MessageKind, UploaderMessage, push_command
 from reprotrack.observed.run_folder import remember
-from reprotrack.publish.live_comparison import Judge
-from reprotrack.publish.mirror import Mirror, last_change
+from reprotrack.publish.baseline_check import BaselineCheck, problem_text
 from reprotrack.publish.push import unfinished_uploads, upload_lock
-from reprotrack.publish.script_runs import Handover, ScriptRun, script_run, uses_mlflow
-from reprotrack.publish.target import Target, attach, reopen
+from reprotrack.publish.record_copy import RecordCopy, last_change
+from reprotrack.publish.script_credentials import ScriptCredentials
+from reprotrack.publish.script_runs import ScriptRun, script_run, uses_mlflow
+from reprotrack.publish.target_run import TargetRun, attach, reopen
 from reprotrack.schema.record import read_info
-from reprotrack.schema.run import read_run
+from reprotrack.schema.run import RunInfo, read_run
 from reprotrack.schema.trace_format import trace_keys
 from reprotrack.store import keys, location
+from reprotrack.store.client import Store
 from reprotrack.store.links import link_lines
-from reprotrack.store.patience import Patience, too_slow
 from reprotrack.store.receipt import Receipt, write_receipt
-from reprotrack.store.tracking import Store, connect, warm_up
+from reprotrack.store.tracking import connect, warm_up
+from reprotrack.store.wait_limit import WaitLimit, too_slow
 
 _NICENESS = 5
 _FOLLOW_SECONDS = 1.0
 _GRACE_SECONDS = 20.0  # how long a script that imported MLflow may train without a run before we make one
 _LINGER_SECONDS = 10.0  # how long the upload goes on once nobody waits for it
-_QUIET_SECONDS = 2.0
-_LAST_ATTEMPTS = 3
+_QUIET_SECONDS = 2.0  # without a write, before a run whose process is gone counts as ended
+_LONGEST_PAUSE_SECONDS = 30.0  # between two attempts while the run trains
+_ATTEMPTS_AFTER_END = 3
+_MOST_ABANDONED_RUNS = 5  # that one upload tidies up
 
 
 def main(folder: str, mode: str) -> None:
-    channel = _Channel()
+    """`mode` is "upload", or "compare" to leave MLflow out."""
+    outbox = _Outbox()
     with swallowing(OSError, AttributeError):
         os.nice(_NICENESS)
     try:
-        uploader = _Uploader(Path(folder), channel, mlflow=mode == "upload")
-        try:
-            uploader.supervise()
-        finally:
-            uploader.handover.close()
+        _Uploader(Path(folder), outbox, uploads=mode == "upload").run()
     except Exception as error:
-        channel.send("line", _failure(Path(folder), error))
-    channel.send("release")
+        swallowed(error)
+        outbox.send("line", _failure_text(Path(folder), error))
+    outbox.send("release")
     os._exit(0)  # the worker may be stuck in a request
 
 
-class _Channel:
-    """Lines of JSON to `Upload`, which may be gone."""
+class _Outbox:
+    """Takes over stdout for the messages to `BackgroundUpload`, so that what a library prints cannot pass for one."""
 
     def __init__(self) -> None:
         self._pipe = os.dup(1)
         os.dup2(2, 1)
         self._lock = threading.Lock()
 
-    def send(self, kind: str, text: str = "") -> None:
-        with self._lock, swallowing(OSError):
-            data = memoryview(b"\n%s\n" % json.dumps([kind, text]).encode())
-            while data:
-                data = data[os.write(self._pipe, data) :]
-
-
-def _failure(folder: Path, error: Exception) -> str:
-    problem = getattr(error, "message", None) or redact_text(f"{type(error).__name__}: {error}.")
-    return (
-        f"warning: the run is NOT UPLOADED: {problem} [upload-failed]\n"
-        f"The record is safe. Upload it with: {push_command(folder)}"
-    )
+    def send(self, kind: MessageKind, text: str = "") -> None:
+        # The first newline ends whatever was printed before this process's own code ran.
+        data = b"\n%s\n" % json.dumps(UploaderMessage(kind, text)).encode()
+        with self._lock:
+            try:
+                while data:
+                    data = data[os.write(self._pipe, data) :]
+            except BrokenPipeError:
+                return  # the upload often outlives the user's command
 
 
 class _Uploader:
-    def __init__(self, folder: Path, channel: _Channel, *, mlflow: bool) -> None:
-        self._folder, self._channel, self._mlflow = folder, channel, mlflow
+    """Sees to it that the user gets a verdict soon after the run ends, whatever the store does.
+
+    A request to a store can hang for minutes and cannot be interrupted. So the process has two threads: a
+    `_StoreWorker` makes the requests, and this one, the main thread, only waits and reports.
+
+    - The run has ended when the launcher says so, when run.json does, or when its process is gone. No message is
+      needed, so a run that dies by `kill -9` is uploaded too.
+    - While the run trains there is no hurry, and failures are retried for ever. From its end on, the worker gets as
+      long as the store keeps up (see `WaitLimit`).
+    - Then the user is told the verdict, which needs no store, and either the links or how to complete the upload.
+    - After that the process lives for `_LINGER_SECONDS` at most. What it leaves undone, `reprotrack push` completes.
+    """
+
+    def __init__(self, folder: Path, outbox: _Outbox, *, uploads: bool) -> None:
+        self._folder = folder
+        self._outbox = outbox
+        self._uploads = uploads
         self._info = read_run(folder)
-        self.handover = Handover(folder)
+        self._credentials = ScriptCredentials(folder)
         with swallowing(OSError):
             os.chdir(self._info.cwd)  # relative URIs, REFs and REPROTRACK_HOME mean what they meant to the user
-        self._uri = location.tracking_uri()
-        self._patience = Patience()
-        self._judge = Judge(folder, self._info, lambda line: channel.send("warn", line))
-        self._asked, self._ended, self._done = threading.Event(), threading.Event(), threading.Event()
-        self._terminated: float | None = None
-        self._error: Exception | None = None
-        self._target: Target | None = None
-        self._own_run: tuple[str, str] | None = None  # its store and id
-        self._tried = False
+        self._check = BaselineCheck(folder, self._info, partial(outbox.send, "warning"))
+        self._asked_to_finish = threading.Event()
+        self._deadline = math.inf
 
-    # The main thread.
+    def run(self) -> None:
+        try:
+            remember(self._folder, self._info)
+            if self._uploads:
+                write_receipt(self._folder, Receipt(location.public_uri(location.tracking_uri())))
+            if self._uploads or self._info.baseline:
+                self._supervise()
+        finally:
+            self._credentials.close()
 
-    def supervise(self) -> None:
-        remember(self._folder, self._info)
-        if self._mlflow:
-            write_receipt(self._folder, Receipt(location.public_uri(self._uri)))
-        elif not self._info.baseline:
-            return
-        # A scheduler signals all of a job's processes. The run's last words are worth a few seconds.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", self._terminated or time.monotonic()))
+    def _supervise(self) -> None:
+        signal.signal(signal.SIGTERM, self._on_termination)
+        worker = _StoreWorker(self._folder, self._info, self._check, self._credentials, self._outbox)
         threading.Thread(target=self._await_request, daemon=True).start()
-        threading.Thread(target=self._work, daemon=True).start()
+        threading.Thread(target=worker.run, args=[self._uploads], daemon=True).start()
         self._await_end()
-        self._patience.renew()
-        self._ended.set()
-        while not self._done.wait(0.05) and not self._patience.spent and not self._is_overdue():
-            self._channel.send("beat")
-        if not self._done.is_set():
-            self._error = too_slow(self._uri)
-            threading.Thread(target=self._end_run, daemon=True).start()
-        self._report()
-        self._done.wait(_LINGER_SECONDS)
+        worker.wait_limit.renew()
+        worker.run_ended.set()
+        while not worker.done.wait(0.05) and not worker.wait_limit.is_reached() and not self._is_overdue():
+            self._outbox.send("heartbeat")
+        if worker.done.is_set():
+            self._report(worker.error)
+        else:
+            threading.Thread(target=worker.end_run_early, daemon=True).start()
+            self._report(too_slow(worker.uri))
+        worker.done.wait(_LINGER_SECONDS)
+
+    def _on_termination(self, signal_number: int, frame: object) -> None:
+        """A scheduler signals all of a job's processes. The run's last steps are worth a few seconds more."""
+        self._deadline = min(self._deadline, time.monotonic() + _LINGER_SECONDS)
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def _await_request(self) -> None:
         with swallowing(OSError):
-            if os.read(0, 1):
-                self._asked.set()
+            if os.read(0, 1):  # a killed launcher closes the pipe without a word, and its training may go on
+                self._asked_to_finish.set()
 
     def _await_end(self) -> None:
-        while not self._asked.wait(0.25) and not self._is_overdue():
-            self.handover.receive()
+        while not self._asked_to_finish.wait(0.25) and not self._is_overdue():
+            self._credentials.receive()
             if not self._folder.exists():
                 raise FileNotFoundError(self._folder)
             with swallowing(ReprotrackError, OSError):
-                if read_run(self._folder).status != "running":
-                    return
-                # A killed launcher's training can outlive it.
-                is_gone = read_info(self._folder).status != "running"
-                if is_gone and abs(time.time() - last_change(self._folder)) > _QUIET_SECONDS:
+                if _has_ended(self._folder):
                     return
 
-    def _is_overdue(self) -> bool:
-        return self._terminated is not None and time.monotonic() > self._terminated + _LINGER_SECONDS
-
-    def _end_run(self) -> None:
-        """Ahead of the rest of the upload, which may never arrive."""
-        with swallowing(Exception):
-            if self._target:
-                info = self._judge.record().info
-                self._target.end(info, info.ended)
-
-    def _report(self) -> None:
-        lines = self._judge.lines()
-        if self._mlflow and self._error:
-            lines.append(_failure(self._folder, self._error))
-        elif self._mlflow:
-            baseline = self._judge.baseline
+    def _report(self, error: Exception | None) -> None:
+        lines = self._check.verdict_lines()
+        if self._uploads and error:
+            lines.append(_failure_text(self._folder, error))
+        elif self._uploads:
+            baseline = self._check.baseline
             lines += link_lines(self._folder, baseline.folder if baseline else None)
-        self.handover.close()  # before the user goes on, who may copy the folder at once
+        self._credentials.close()  # before the user goes on, who may copy the folder at once
         for line in "\n".join(lines).splitlines():
-            self._channel.send("line", line)
-        self._channel.send("release")
+            self._outbox.send("line", line)
+        self._outbox.send("release")
 
-    # The worker thread.
 
-    def _work(self) -> None:
+class _StoreWorker:
+    """Does all that needs a store. It sets `done` in the end, with `error` if it failed for good.
+
+    Which run gets the record is known only by and by. If the script starts one of its own after we have made one,
+    ours is deleted and the upload starts over, perhaps to another store.
+    """
+
+    def __init__(
+        self, folder: Path, info: RunInfo, check: BaselineCheck, credentials: ScriptCredentials, outbox: _Outbox
+    ) -> None:
+        self.uri = location.tracking_uri()
+        self.wait_limit = WaitLimit()
+        self.run_ended = threading.Event()
+        self.done = threading.Event()
+        self.error: Exception | None = None
+        self._folder = folder
+        self._info = info
+        self._check = check
+        self._credentials = credentials
+        self._outbox = outbox
+        self._target: TargetRun | None = None  # in the store at `uri`
+        self._has_connected = False
+
+    def run(self, uploads: bool) -> None:
         try:
-            self._judge.look_up(self._uri, self._patience)
-            if self._mlflow:
+            self._check.find_baseline(self.uri, self.wait_limit)
+            if uploads:
                 with upload_lock(self._folder, _LINGER_SECONDS):
                     self._upload_with_retries()
             else:
-                self._ended.wait()
-                self._judge.compare(self._uri, self._patience)
+                self.run_ended.wait()
+                self._check.compare(self.uri, self.wait_limit)
         except Exception as error:
-            self._error = error
-        self._done.set()
+            swallowed(error)
+            self.error = error
+        self.done.set()
+
+    def end_run_early(self) -> None:
+        """For another thread: gives the run its status ahead of the rest of the upload, which may never arrive."""
+        with swallowing(Exception):
+            if self._target:
+                info = self._check.ended_record().info
+                self._target.end(info, info.ended)
 
     def _upload_with_retries(self) -> None:
         with swallowing(Exception):  # whatever fails here fails again below, if this is the store that gets the run
-            warm_up(self._uri, self._patience)
-        pause, attempts_left, has_warned = 1.0, _LAST_ATTEMPTS, False
+            warm_up(self.uri, self.wait_limit)
+        pause = 1.0
+        attempts_left = _ATTEMPTS_AFTER_END
+        has_warned = False
         while True:
             try:
                 if self._upload():
                     return
             except ReprotrackError as error:
-                if self._ended.is_set():
+                if self.run_ended.is_set():
                     attempts_left -= 1
                     if not attempts_left:
                         raise
                     time.sleep(0.1)
-                elif not self._ended.wait(pause):
-                    pause = min(2 * pause, 30)
+                elif not self.run_ended.wait(pause):
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                     if not has_warned:
                         has_warned = True
-                        self._channel.send("warn", f"warning: {error} Recording goes on, and the upload is retried.")
+                        self._outbox.send("warning", f"warning: {error} Recording goes on, and the upload is retried.")
+                swallowed(error)
 
     def _upload(self) -> bool:
         """False if it has to start over, because the script has started a run of its own."""
-        script = self._await_destination()
+        script = self._await_script_run()
         if script:
-            self._remove_own_run()
-            self._uri = self.handover.adopt(script)
-        with connect(self._uri, patience=self._patience) as store:
-            new, self._tried = not self._tried, True
-            self._target = attach(store, self._folder, self._info, script.run_id if script else None, new=new)
-            if self._target.own:
-                self._own_run = self._uri, self._target.run_id
-            mirror = Mirror(self._target, self._info, new=new)
-            while True:
-                final, began = self._ended.is_set(), time.process_time()
-                if not script and script_run(self._folder, final=final):
-                    return False
-                if final:
-                    break
-                mirror.follow(self._judge.baseline, files=bool(script) or not uses_mlflow(self._folder))
-                self._ended.wait(_FOLLOW_SECONDS + time.process_time() - began)
-            comparison = self._judge.compare(self._uri, self._patience)
-            mirror.complete(self._judge.record(), self._judge.baseline, comparison)
+            self._delete_our_run()
+            self.uri = self._credentials.adopt(script.uri)
+        with connect(self.uri, wait_limit=self.wait_limit) as store:
+            first_attempt = not self._has_connected
+            self._has_connected = True
+            script_run_id = script.run_id if script else None
+            self._target = attach(store, self._folder, self._info, script_run_id, first_attempt=first_attempt)
+            copy = RecordCopy(self._target, self._info, first_attempt=first_attempt)
+            if not self._follow_until_end(copy, on_script_run=script is not None):
+                return False
+            comparison = self._check.compare(self.uri, self.wait_limit)
+            copy.complete(self._check.ended_record(), self._check.baseline, comparison)
             _end_abandoned_runs(store)
         return True
 
-    def _await_destination(self) -> ScriptRun | None:
-        """Before the first tensor it is too early to tell which run, or even which store, the script will use."""
-        began = time.monotonic()
+    def _follow_until_end(self, copy: RecordCopy, *, on_script_run: bool) -> bool:
         while True:
-            final, is_training = self._ended.is_set(), bool(trace_keys(self._folder))
-            script = script_run(self._folder, final=final) if final or is_training else None
-            if script or final or self._tried:
-                return script
-            if not is_training:
-                began = time.monotonic()
-            elif not uses_mlflow(self._folder) or time.monotonic() > began + _GRACE_SECONDS:
-                return None
-            self._ended.wait(0.2)
+            has_ended = self.run_ended.is_set()  # read first, so that the events below are then complete
+            if not on_script_run and script_run(self._folder, final=has_ended):
+                return False
+            if has_ended:
+                return True
+            cpu_before = time.process_time()
+            # Files wait while our run may yet be deleted.
+            copy.follow(self._check.baseline, files=on_script_run or not uses_mlflow(self._folder))
+            # Resting for as long as it worked keeps this process under half a core.
+            self.run_ended.wait(_FOLLOW_SECONDS + time.process_time() - cpu_before)
 
-    def _remove_own_run(self) -> None:
-        if self._own_run:
-            uri, run_id = self._own_run
-            self._own_run = self._target = None
-            with swallowing(ReprotrackError), connect(uri, patience=self._patience) as store:
-                store.end_run(run_id, "KILLED")
-                store.delete_run(run_id)
+    def _await_script_run(self) -> ScriptRun | None:
+        """Before the first tensor it is too early to tell which run, or even which store, the script will use."""
+        last_seen_untrained = time.monotonic()
+        while not self.run_ended.is_set():
+            if trace_keys(self._folder):
+                script = script_run(self._folder, final=False)
+                may_still_come = uses_mlflow(self._folder) and time.monotonic() < last_seen_untrained + _GRACE_SECONDS
+                if script or self._has_connected or not may_still_come:
+                    return script
+            else:
+                last_seen_untrained = time.monotonic()
+            self.run_ended.wait(0.2)
+        return script_run(self._folder, final=True)
+
+    def _delete_our_run(self) -> None:
+        target, self._target = self._target, None
+        if target and target.is_ours:
+            with swallowing(ReprotrackError), connect(self.uri, wait_limit=self.wait_limit) as store:
+                store.end_run(target.run_id, "KILLED")
+                store.delete_run(target.run_id)
+
+
+def _has_ended(folder: Path) -> bool:
+    if read_run(folder).status != "running":
+        return True
+    # A killed launcher's training can outlive it.
+    launcher_is_gone = read_info(folder).status != "running"
+    return launcher_is_gone and abs(time.time() - last_change(folder)) > _QUIET_SECONDS
+
+
+def _failure_text(folder: Path, error: Exception) -> str:
+    return (
+        f"warning: the run is NOT UPLOADED: {problem_text(error)} [upload-failed]\n"
+        f"The record is safe. Upload it with: {push_command(folder)}"
+    )
 
 
 def _end_abandoned_runs(store: Store) -> None:
     """Ends the runs from this working folder that were killed together with their uploader."""
     folders = [run.folder for run in unfinished_uploads() if run.folder and run.run_id and run.status == "killed"]
-    for folder in folders[-5:]:
+    for folder in folders[-_MOST_ABANDONED_RUNS:]:
         with swallowing(ReprotrackError, OSError), upload_lock(folder, 0):
             info = read_info(folder)
             if target := reopen(store, folder, info):

@@ -1,1 +1,1 @@
-"""Finding runs, and moving run folders to and from MLflow."""
+"""Finding runs on this machine and in MLflow, and all talk with an MLflow store."""

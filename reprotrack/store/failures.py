@@ -1,20 +1,30 @@
-"""A store's failures as one line each, without credentials."""
+"""A store's failures as one line each, without credentials.
+
+The errors of MLflow and of its drivers quote the URI with its password. So none of them is passed on: each is replaced
+by a StoreError right where the store is called.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import format_exception
 
-from reprotrack.errors import ReprotrackError
+from reprotrack.errors import ReprotrackError, debugging
 from reprotrack.facts.redact import redact_text
 from reprotrack.store import location
 
-if TYPE_CHECKING:
-    pass
+_REFUSED_CODES = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
+_REFUSED = re.compile(r"error code 40[13]|40[13] Client Error|authentication failed")
+_UNREACHABLE = re.compile(r"connection (refused|reset|aborted)|timed out|too many 5\d\d error responses", re.IGNORECASE)
 
 
 class StoreError(ReprotrackError):
     """`problem` is the message without the advice."""
+
+    mlflow_code = ""  # such as "RESOURCE_DOES_NOT_EXIST", where MLflow gave one
+    mlflow_text = ""  # its own words, on one line
 
     def __init__(self, problem: str, advice: str, slug: str) -> None:
         super().__init__(f"{problem}. {advice}", slug)
@@ -22,25 +32,15 @@ class StoreError(ReprotrackError):
         self.problem = problem
 
 
-def plain_error(error: Exception, uri: str) -> StoreError:
-    text = redact_text(location.without_credentials(str(error) or type(error).__name__, uri))
-    where = location.public_uri(uri)
-    code = getattr(error, "error_code", "")
-    if code in ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED") or re.search(
-        r"error code 40[13]|40[13] Client Error|authentication failed", text
-    ):
-        return StoreError(
-            f"the MLflow store {where} refused the credentials",
-            "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN.",
-            "store-refused",
-        )
-    if reason := re.search(r"(?i)connection (refused|reset|aborted)|timed out|too many 5\d\d error responses", text):
-        return unreachable(uri, reason[0].lower())
-    return StoreError(
-        f"the MLflow store {where} failed: {' '.join(text.split())[:300].rstrip('.')}",
-        "Check MLFLOW_TRACKING_URI and the store.",
-        "store-failed",
-    )
+@contextmanager
+def as_store_errors(uri: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Blames the store for any error of that kind in the block, so the block should hold nothing else that can fail."""
+    try:
+        yield
+    except ReprotrackError:
+        raise
+    except kind as error:
+        raise _store_error(error, uri) from None
 
 
 def unreachable(uri: str, reason: str) -> StoreError:
@@ -51,12 +51,30 @@ def unreachable(uri: str, reason: str) -> StoreError:
     )
 
 
-def comes_from_store(error: Exception) -> bool:
-    """A fault in the caller's own code inside the block must not be blamed on the store."""
-    trace = error.__traceback__
-    while trace:
-        module = trace.tb_frame.f_globals.get("__name__", "")
-        if module.startswith("mlflow") or module == "reprotrack.store.embedded":
-            return True
-        trace = trace.tb_next
-    return False
+def without_secrets(text: str, uri: str) -> str:
+    return redact_text(location.without_credentials(text, uri))
+
+
+def _store_error(original: Exception, uri: str) -> StoreError:
+    code = getattr(original, "error_code", "")
+    text = " ".join(without_secrets(str(original) or type(original).__name__, uri).split())
+    error = _diagnose(code, text, uri)
+    error.mlflow_code = code
+    error.mlflow_text = text
+    if debugging():  # a note shows in the traceback, and never in the message
+        error.add_note("It stands for:\n" + without_secrets("".join(format_exception(original)), uri))
+    return error
+
+
+def _diagnose(code: str, text: str, uri: str) -> StoreError:
+    store = f"the MLflow store {location.public_uri(uri)}"
+    if code in _REFUSED_CODES or _REFUSED.search(text):
+        return StoreError(
+            f"{store} refused the credentials",
+            "Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN.",
+            "store-refused",
+        )
+    if reason := _UNREACHABLE.search(text):
+        return unreachable(uri, reason[0].lower())
+    problem = f"{store} failed: {text[:300].rstrip('.')}"
+    return StoreError(problem, "Check MLFLOW_TRACKING_URI and the store.", "store-failed")

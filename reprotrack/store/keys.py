@@ -41,7 +41,9 @@ OUTCOME = "reprotrack.outcome"
 CAUSE = "reprotrack.cause"
 SUMMARY = "reprotrack.summary"
 CHECK = "reprotrack.check"
+# Tags: MLflow's own.
 DESCRIPTION = "mlflow.note.content"
+RUN_NAME = "mlflow.runName"
 
 # Params. The Compare view sorts by key, and "_" comes before the lower-case letters.
 HASH_PARAM = "_hash"
@@ -68,13 +70,23 @@ TAG_LENGTH = 5000  # MLflow takes 8,000; servers before 2.14 and Databricks take
 _REFUSED = re.compile(r"[^\w.\- /]")  # a colon is refused on Windows
 
 
+def artifacts_on_script_run(record_id: str) -> str:
+    """The artifact folder that keeps a record clear of the script's own files, and of other records."""
+    return f"reprotrack/{record_id}"
+
+
 def safe_key(key: str) -> str:
     """The key itself if MLflow takes it. Otherwise a likeness that ends in its hash, so two keys never merge."""
-    is_plain_path = posixpath.normpath(key) == key and key != "." and not key.startswith(("..", "/"))
-    if is_plain_path and len(key) <= KEY_LENGTH and not _REFUSED.search(key) and key == key.strip():
+    if _is_accepted(key):
         return key
     likeness = _REFUSED.sub("_", key).replace("/", "_").lstrip(". ")
     return f"{likeness[: KEY_LENGTH - 13]}-{_digest(key)[:12]}"
+
+
+def _is_accepted(key: str) -> bool:
+    # A file store makes a file of each key.
+    is_plain_path = posixpath.normpath(key) == key and key != "." and not key.startswith(("..", "/"))
+    return is_plain_path and len(key) <= KEY_LENGTH and not _REFUSED.search(key) and key == key.strip()
 
 
 def safe_value(value: str, limit: int = TAG_LENGTH) -> str:
@@ -92,10 +104,13 @@ def equals(attribute: str, value: str) -> str:
 
     Filters have no escape, so a value with both kinds of quote is matched loosely: check the results.
     """
-    if "\\" in value or ("'" in value and '"' in value) or not value.isprintable():
+    has_both_quotes = "'" in value and '"' in value
+    if has_both_quotes or "\\" in value or not value.isprintable():
         pattern = re.sub(r"[^\w .\-]", "_", value)
         return f"{attribute} LIKE '{pattern}'"
-    return f'{attribute} = "{value}"' if "'" in value else f"{attribute} = '{value}'"
+    if "'" in value:
+        return f'{attribute} = "{value}"'
+    return f"{attribute} = '{value}'"
 
 
 def tag(key: str) -> str:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from reprotrack.errors import ReprotrackError
 from reprotrack.results.run_summary import RunSummary
 from reprotrack.store import keys, location
-from reprotrack.store.tracking import Store, connect, exists
+from reprotrack.store.client import Store
+from reprotrack.store.failures import StoreError
+from reprotrack.store.tracking import connect, exists
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -25,24 +27,25 @@ def search_runs(
             raise _unknown_experiment(experiment, location.public_uri(uri), [])
         return []
     with connect(uri) as store:
-        return recorded_runs(store, filter, [_experiment_id(store, experiment)] if experiment else None, limit=limit)
+        experiments = [_experiment_id(store, experiment)] if experiment else None
+        return recorded_runs(store, filter, experiments, limit=limit)
 
 
 def recorded_runs(
     store: Store, filter: str | None = None, experiments: Sequence[str] | None = None, *, limit: int | None = None
 ) -> list[RunSummary]:
-    from mlflow.exceptions import MlflowException
-
-    has_record = f"{keys.tag(keys.ID)} != ''"
-    if not (filter and filter.strip()):
-        return [summarize(run) for run in store.runs(has_record, experiments, limit=limit)]
+    """The same in an open store. Runs that hold no record are left out."""
+    has_filter = bool(filter and filter.strip())
+    clauses = f"{keys.tag(keys.ID)} != ''"
+    if has_filter:
+        clauses = f"{filter} AND {clauses}"
     try:
-        return [summarize(run) for run in store.runs(f"{filter} AND {has_record}", experiments, limit=limit)]
-    except MlflowException as error:
-        if error.error_code != "INVALID_PARAMETER_VALUE":
+        return [summarize(run) for run in store.runs(clauses, experiments, limit=limit)]
+    except StoreError as error:
+        if not has_filter or error.mlflow_code != "INVALID_PARAMETER_VALUE":
             raise
         raise ReprotrackError(
-            f"MLflow cannot read the filter {filter!r}: {' '.join(error.message.split()).rstrip('.')}. "
+            f"MLflow cannot read the filter {filter!r}: {error.mlflow_text.rstrip('.')}. "
             "Write it like \"tags.reprotrack.verdict = 'diverged' and params.config.seed = '0'\".",
             "bad-filter",
         ) from None
@@ -50,15 +53,15 @@ def recorded_runs(
 
 def summarize(run: Run) -> RunSummary:
     tags = dict(run.data.tags)
-    steps, started = tags.get(keys.STEPS, ""), tags.get(keys.STARTED, "")
+    started_ms = _whole_number(tags.get(keys.STARTED, "")) or run.info.start_time or 0
     return RunSummary(
         id=tags.get(keys.ID, ""),
         name=tags.get(keys.NAME) or run.info.run_name or "",
-        started=(_number(started) or run.info.start_time or 0) / 1000,
+        started=started_ms / 1000,
         status=tags.get(keys.STATUS, "running"),
         run_id=run.info.run_id,
         experiment_id=run.info.experiment_id,
-        steps=_number(steps),
+        steps=_whole_number(tags.get(keys.STEPS, "")),
         hash=tags.get(keys.HASH) if keys.UPLOADED in tags else None,
         environment_hash=tags.get(keys.ENVIRONMENT_HASH),
         verdict=tags.get(keys.VERDICT),
@@ -67,19 +70,25 @@ def summarize(run: Run) -> RunSummary:
     )
 
 
-def _number(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 15 else None
+def _whole_number(tag: str) -> int | None:
+    """Anybody can edit a tag."""
+    if tag.isdecimal() and len(tag) < 15:
+        return int(tag)
+    return None
 
 
-def _experiment_id(store: Store, experiment: str) -> str:
-    known = store.experiments()
-    by_name = next((number for number, name in known.items() if name == experiment), None)
-    if by_name is None and experiment not in known:
-        raise _unknown_experiment(experiment, store.uri, list(known.values()))
-    return by_name or experiment
+def _experiment_id(store: Store, name_or_id: str) -> str:
+    names_by_id = store.experiments()
+    for experiment_id, name in names_by_id.items():
+        if name == name_or_id:
+            return experiment_id
+    if name_or_id in names_by_id:
+        return name_or_id
+    raise _unknown_experiment(name_or_id, store.uri, list(names_by_id.values()))
 
 
 def _unknown_experiment(experiment: str, uri: str, names: list[str]) -> ReprotrackError:
-    close = get_close_matches(experiment, names, 1)
-    advice = f'Did you mean "{close[0]}"?' if close else "Check the name and MLFLOW_TRACKING_URI."
+    advice = "Check the name and MLFLOW_TRACKING_URI."
+    if close := get_close_matches(experiment, names, 1):
+        advice = f'Did you mean "{close[0]}"?'
     return ReprotrackError(f'no experiment named "{experiment}" in {uri}. {advice}', "unknown-experiment")

@@ -1,4 +1,4 @@
-"""A connection to an MLflow store, with MLflow's harmful defaults turned off and its errors made plain."""
+"""Connects to an MLflow store: quickly, with MLflow's harmful defaults turned off and its errors made plain."""
 
 from __future__ import annotations
 
@@ -14,27 +14,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from reprotrack.errors import ReprotrackError
-from reprotrack.store import embedded, location
-from reprotrack.store.client import Point, Store
-from reprotrack.store.failures import StoreError, comes_from_store, plain_error, unreachable
-from reprotrack.store.patience import REQUEST_SECONDS, Patience, waiting
+from reprotrack.observed.mlflow_compat import SQL_STORE_MODULE
+from reprotrack.store import location, sqlite_setup
+from reprotrack.store.client import Store
+from reprotrack.store.failures import as_store_errors, unreachable
+from reprotrack.store.wait_limit import WaitLimit, usual_seconds
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-__all__ = ["Point", "Store", "StoreError", "connect", "exists", "warm_up"]
-
 _CONNECT_SECONDS = 2.0
-_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "mysql": 3306}
+_OPEN_DATABASE_SECONDS = 2.0
+_USUAL_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "mysql": 3306}
 
-# By default one call to a server that is down blocks for four minutes.
-_DEFAULTS = {
+# The user may choose otherwise. With MLflow's own values, one call to a server that is down blocks for four minutes.
+_DEFAULT_SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ALLOW_FILE_STORE": "true",
 }
-_FORCED = {
+_FORCED_SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -44,13 +43,15 @@ _FORCED = {
 
 def exists(uri: str) -> bool:
     """False for a local store that nothing has created yet. Reading must not create one."""
-    path = Path(unquote(urlsplit(uri).path)) if uri.startswith("file:") else location.sqlite_path(uri)
-    return path is None or path.exists()
+    if uri.startswith("file:"):
+        return Path(unquote(urlsplit(uri).path)).exists()
+    database = location.sqlite_path(uri)
+    return database is None or database.exists()
 
 
 @contextmanager
 def connect(
-    uri: str | None = None, *, cwd: location.Folder = None, patience: Patience | None = None
+    uri: str | None = None, *, cwd: location.Folder = None, wait_limit: WaitLimit | None = None
 ) -> Iterator[Store]:
     """Opens the store, by default the one in use, creating a local one. MLflow's errors leave as StoreError.
 
@@ -58,39 +59,39 @@ def connect(
     """
     folder = Path(cwd or os.getcwd()).absolute()
     uri = location.absolute_uri(uri, folder) if uri else location.tracking_uri(folder)
-    with _settings():
-        try:
-            with waiting(patience, uri, REQUEST_SECONDS):
-                _knock(uri)
-            with _quiet_mlflow():
-                yield Store(uri, _client(uri, folder, patience), folder, patience)
-        except ReprotrackError:
-            raise
-        except Exception as error:
-            if not comes_from_store(error):
-                raise
-            raise plain_error(error, uri) from None
+    wait_limit = wait_limit or WaitLimit()
+    with _mlflow_settings():
+        _check_port(uri, wait_limit)
+        with as_store_errors(uri):
+            _import_quickly("mlflow")
+        from mlflow.exceptions import MlflowException
+
+        with _silent_loggers():
+            with as_store_errors(uri):
+                client = _open_client(uri, folder, wait_limit)
+            # The block is the caller's code, whose own faults must not be blamed on the store.
+            with as_store_errors(uri, MlflowException):
+                yield Store(uri, client, folder, wait_limit)
 
 
-def warm_up(uri: str, patience: Patience) -> None:
+def warm_up(uri: str, wait_limit: WaitLimit) -> None:
     """Does the slow part of connecting ahead of time, without touching the store. Only for a process of our own."""
-    with _settings():
-        with patience.waiting(uri, REQUEST_SECONDS):
-            _knock(uri)
+    with _mlflow_settings():
+        _check_port(uri, wait_limit)
         # MLflow loads these if it can, for data sets and models. They are a quarter of its import.
         hidden = [name for name in ("pandas", "scipy", "pyarrow") if name not in sys.modules]
         sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
         try:
-            _load("mlflow.store.tracking.sqlalchemy_store" if location.sqlite_path(uri) else "mlflow")
+            _import_quickly(SQL_STORE_MODULE if location.sqlite_path(uri) else "mlflow")
         finally:
             for name in hidden:
                 del sys.modules[name]
         gc.freeze()
 
 
-def _load(module: str) -> None:
+def _import_quickly(module: str) -> None:
     was_enabled = gc.isenabled()
-    gc.disable()  # collections find nothing here, and take another quarter
+    gc.disable()  # collections find nothing here, and take a quarter of the time
     try:
         importlib.import_module(module)
     finally:
@@ -98,44 +99,55 @@ def _load(module: str) -> None:
             gc.enable()
 
 
-def _knock(uri: str) -> None:
+def _check_port(uri: str, wait_limit: WaitLimit) -> None:
     """Finds a dead server at once, before the seconds that importing MLflow takes and the minutes of its retries."""
+    try:
+        with wait_limit.request(uri, usual_seconds()):
+            if address := _direct_address(uri):
+                socket.create_connection(address, _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        raise unreachable(uri, reason.lower()) from None
+
+
+def _direct_address(uri: str) -> tuple[str, int] | None:
+    """None for a store that has no host, or is reached through a proxy."""
     from urllib.request import getproxies, proxy_bypass
 
-    try:
-        parts = urlsplit(location.public_uri(uri))
-        scheme = parts.scheme.partition("+")[0]
-        if scheme not in _PORTS or not parts.hostname:
-            return
-        if location.is_server(uri) and {scheme, "all"} & set(getproxies()) and not proxy_bypass(parts.hostname):
-            return
-        socket.create_connection((parts.hostname, parts.port or _PORTS[scheme]), _CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise unreachable(uri, (getattr(error, "strerror", None) or str(error)).lower()) from None
+    parts = urlsplit(location.public_uri(uri))
+    scheme = parts.scheme.partition("+")[0]
+    if scheme not in _USUAL_PORTS or not parts.hostname:
+        return None
+    has_proxy = location.is_server(uri) and (scheme in getproxies() or "all" in getproxies())
+    if has_proxy and not proxy_bypass(parts.hostname):
+        return None
+    return parts.hostname, parts.port or _USUAL_PORTS[scheme]
 
 
-def _client(uri: str, cwd: Path, patience: Patience | None) -> MlflowClient:
+def _open_client(uri: str, cwd: Path, wait_limit: WaitLimit) -> MlflowClient:
     from mlflow import MlflowClient
 
-    if location.is_server(uri) or uri.startswith(("file:", "databricks")):
+    if not location.is_database(uri):
         return MlflowClient(uri)
-    _load("mlflow.store.tracking.sqlalchemy_store")  # slow, so neither under the lock nor on the clock
+    _import_quickly(SQL_STORE_MODULE)  # slow, so neither under the lock nor on the clock
     path = location.sqlite_path(uri)
-    if path and embedded.prepare(path, cwd):
+    if path and sqlite_setup.ensure_store(path, cwd):
         return MlflowClient(uri)
-    with embedded.creation_lock(), waiting(patience, uri, 2.0):
+    # MLflow may have to build the tables itself.
+    with sqlite_setup.creation_lock(), wait_limit.request(uri, _OPEN_DATABASE_SECONDS):
         return MlflowClient(uri)
 
 
 @contextmanager
-def _settings() -> Iterator[None]:
-    wanted = {**_DEFAULTS, **{name: os.environ[name] for name in _DEFAULTS if name in os.environ}, **_FORCED}
-    before = {name: os.environ.get(name) for name, value in wanted.items() if os.environ.get(name) != value}
+def _mlflow_settings() -> Iterator[None]:
+    """Only what it changes is put back, so that blocks can overlap in two threads."""
+    wanted = {name: os.environ.get(name, value) for name, value in _DEFAULT_SETTINGS.items()} | _FORCED_SETTINGS
+    replaced = {name: os.environ.get(name) for name, value in wanted.items() if os.environ.get(name) != value}
     os.environ.update(wanted)
     try:
         yield
     finally:
-        for name, value in before.items():
+        for name, value in replaced.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
@@ -143,15 +155,14 @@ def _settings() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_mlflow() -> Iterator[None]:
-    """MLflow's log lines can quote the URI with its password."""
-    _load("mlflow")
+def _silent_loggers() -> Iterator[None]:
+    """MLflow's log lines can quote the URI with its password. Import it first, since that sets its level."""
     loggers = [logging.getLogger(name) for name in ("mlflow", "alembic", "urllib3")]
-    levels = [logger.level for logger in loggers]
+    levels = {logger: logger.level for logger in loggers}
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
+        for logger, level in levels.items():
             logger.setLevel(level)

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import shutil
@@ -15,12 +16,14 @@ from reprotrack.results.explanation import Cause, Explanation
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.files import keep_file
 from reprotrack.schema.record import open_record
+from reprotrack.schema.run import home
 from reprotrack.store import keys
-from reprotrack.store.links import views
+from reprotrack.store.links import link_lines
 from reprotrack.store.refs import resolve
 from reprotrack.store.tracking import connect
 from tests.support.commands import reprotrack
 from tests.support.records import write_record
+from tests.support.servers import dead_server
 from tests.support.tracked import LOSS, artifacts, history, run_folder, steps, stored_run, stored_runs
 
 
@@ -64,7 +67,16 @@ def test_a_baseline_gives_the_verdict_curves_description_and_links():
     assert [value for _, value in history(run_id, keys.ULP)] == [0, 0, 0, 3, 0]
     assert [value for _, value in history(run_id, keys.MAX_ULP_SO_FAR)] == [0, 0, 0, 3, 3]
     assert "report.html" in artifacts(run_id)
-    assert f"runs=%5B%22{base_id}%22%2C%22{run_id}%22%5D" in views(folder, base)["compare"]
+    ui, mode = "http://127.0.0.1:5000/#", "workflowType=machine_learning"
+    assert link_lines(folder, base) == [
+        f"Report    {ui}/experiments/1/runs/{run_id}/artifacts/report.html?{mode}",
+        f"Compare   {ui}/compare-runs?runs=%5B%22{base_id}%22%2C%22{run_id}%22%5D&experiments=%5B%221%22%5D&{mode}",
+        "          (`reprotrack ui` serves these links)",
+    ]
+    assert link_lines(base) == [
+        f"MLflow    {ui}/experiments/1/runs/{base_id}?{mode}",
+        "          (`reprotrack ui` serves this link)",
+    ]
 
 
 def test_pushing_again_adds_nothing_even_without_the_notes_of_progress():
@@ -202,3 +214,20 @@ def test_a_check_gets_a_run_with_its_fingerprint():
     assert run.info.run_id in link and run.info.status == "FAILED"
     assert run.data.params["cpu.model"] == "Z80" and run.data.tags[keys.VERDICT] == "failed"
     assert artifacts(run.info.run_id) == ["facts.json", "result.json", "result.txt"]
+    stored = json.loads((home() / "artifacts" / run.info.run_id / "artifacts" / "facts.json").read_text())
+    assert stored["facts"] == [{"id": "cpu.model", "category": "environment", "value": "Z80", "unknown": None}]
+
+
+def test_a_dead_store_is_asked_once_and_every_run_is_accounted_for():
+    folders = [run_folder("one"), run_folder("two")]
+    with dead_server() as url:
+        errors = reprotrack("push", "--to", url, "one", "nothing", *folders[1:], code=2).stderr.splitlines()
+    assert [error.rpartition(" ")[2] for error in errors[:2]] == ["[store-unreachable]", "[unknown-run]"]
+    assert errors[2:] == [f'error: "two" is not uploaded: its store, {url}, cannot be reached.']
+
+
+@pytest.mark.parametrize("receipt", ["", "[]", '{"uri": 5}', '{"uri": "x", "run_id": "../up"}', "[" * 5000])
+def test_a_damaged_receipt_is_done_without(receipt):
+    folder = run_folder("base")
+    (folder / "mlflow.json").write_text(receipt)
+    assert link_lines(folder) == [] and resolve("base").folder == folder

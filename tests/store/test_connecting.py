@@ -3,19 +3,21 @@ import random
 import sqlite3
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 
 from reprotrack.publish.push import push
 from reprotrack.store import location
-from reprotrack.store.tracking import StoreError, connect
-from tests.support.commands import environment
+from reprotrack.store.failures import StoreError
+from reprotrack.store.tracking import connect
+from tests.support.commands import environment, write
 from tests.support.servers import dead_server, wait_for
 from tests.support.tracked import artifacts, run_folder, stored_run
 
 
-def test_the_embedded_store_is_in_the_working_folder_or_the_home(tmp_path, monkeypatch):
+def test_the_default_store_is_in_the_working_folder_or_the_home(tmp_path, monkeypatch):
     assert location.tracking_uri() == f"sqlite:///{tmp_path}/mlflow.db"
     monkeypatch.setenv("REPROTRACK_HOME", "state")
     assert location.tracking_uri("/project") == "sqlite:////project/state/mlflow.db"
@@ -51,10 +53,25 @@ def test_an_error_names_the_store_without_its_credentials(scheme, login):
     assert "ter22" not in str(caught.value) and caught.value.__cause__ is None
 
 
-def test_mlflows_own_error_loses_the_password():
-    with pytest.raises(StoreError) as caught, connect("nosuchscheme://ann:hunter22@place/db"):
+@pytest.mark.parametrize("debug", ["", "1"])
+def test_mlflows_own_error_loses_the_password(debug, monkeypatch):
+    monkeypatch.setenv("REPROTRACK_DEBUG", debug)
+    uri = "nosuchscheme://ann:hunter22@place/db"
+    with pytest.raises(StoreError) as caught, connect(uri):
         pass
-    assert caught.value.slug == "store-failed" and "hunter22" not in str(caught.value)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert caught.value.slug == "store-failed" and "hunter22" not in shown
+    assert ("get_store_builder" in shown) == bool(debug)  # where in MLflow it was raised
+
+
+def test_only_the_stores_own_errors_are_blamed_on_it():
+    with pytest.raises(ZeroDivisionError), connect():
+        divmod(1, 0)
+    with pytest.raises(StoreError, match="store-failed"), connect() as store:
+        store.client.get_experiment("99")
+    write(".reprotrack", "a file where the artifacts should go")
+    with connect() as store, pytest.raises(StoreError, match="Not a directory"):
+        store.log_text(store.create_run(store.experiment(), "run", 1.0, {}).info.run_id, "text", "note.txt")
 
 
 def test_a_file_that_is_no_database_is_reported_and_kept():
@@ -64,12 +81,16 @@ def test_a_file_that_is_no_database_is_reported_and_kept():
     assert Path("mlflow.db").read_text() == "my notes " * 200
 
 
+@pytest.mark.slow
+def test_a_home_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write("file", "")))  # not a folder, because root could write to any
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert "record/run.json" in artifacts(push(run_folder("base")))
+    assert sorted(os.listdir(tmp_path)) == [".reprotrack", "file", "mlflow.db"]
+
+
 @pytest.mark.parametrize("name", ["my project ü", "50%41 #1?"])
-def test_awkward_folders_and_a_home_that_cannot_be_written(name, tmp_path, monkeypatch):
-    if "%" not in name:  # not a folder, because root could write to any
-        (tmp_path / "file").touch()
-        monkeypatch.setenv("HOME", str(tmp_path / "file"))
-        monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+def test_the_working_folder_can_have_any_name(name, tmp_path, monkeypatch):
     project = tmp_path / "work" / name
     project.mkdir(parents=True)
     monkeypatch.chdir(project)
@@ -107,6 +128,7 @@ def test_the_environment_chooses_the_experiment(monkeypatch):
             store.experiment()
 
 
+@pytest.mark.slow
 def test_a_store_that_the_users_mlflow_is_building_is_left_to_it():
     def has_tables():
         with sqlite3.connect("mlflow.db", timeout=60) as database:

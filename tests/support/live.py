@@ -71,6 +71,7 @@ class LiveRun:
         """Among this test's own child processes."""
         found = []
         for child in psutil.Process().children():
-            with contextlib.suppress(psutil.Error):
-                found += [child] * (str(self.folder) in child.cmdline())
+            with contextlib.suppress(psutil.Error):  # it has just ended
+                if str(self.folder) in child.cmdline():
+                    found.append(child)
         return found

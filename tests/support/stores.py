@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from reprotrack.store import embedded
+from reprotrack.store import sqlite_setup
 from reprotrack.store.location import sqlite_uri
 from tests.support.servers import mlflow_server
 
@@ -27,7 +27,7 @@ _SERVER_URL = pytest.StashKey[str]()
 def empty_store(path="mlflow.db"):
     """Returns its URI. The Default experiment keeps its artifacts in mlruns/ beside it, as MLflow's own would."""
     path = Path(path).absolute()
-    assert embedded.prepare(path, path.parent)
+    assert sqlite_setup.ensure_store(path, path.parent)
     return sqlite_uri(path)
 
 
@@ -37,9 +37,13 @@ def session_server(request):
     if _SERVER_URL not in config.stash:
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
-        folder = request.getfixturevalue("tmp_path_factory").mktemp("server")
-        config.stash[_SERVER_URL] = stack.enter_context(mlflow_server(folder))
+        config.stash[_SERVER_URL] = stack.enter_context(mlflow_server(server_folder(request)))
     return config.stash[_SERVER_URL]
+
+
+def server_folder(request):
+    """Where that server keeps its database, its artifacts and its log."""
+    return request.getfixturevalue("tmp_path_factory").getbasetemp() / "session-server"
 
 
 def own_experiment(uri):

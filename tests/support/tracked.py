@@ -9,8 +9,6 @@ from reprotrack.store.tracking import connect
 from tests.support.records import write_record
 
 OUTPUT, LOSS = Site("forward", MAIN_MODEL), Site("loss", "loss")
-# A loaded test machine makes a healthy server look slow.
-PATIENT = {"REPROTRACK_UPLOAD_WAIT": "300"}
 
 
 def steps(count, off=(), ulps=3):
@@ -18,7 +16,8 @@ def steps(count, off=(), ulps=3):
 
     def output(step):
         values = np.float32([step, 1])
-        values.view(np.int32)[1] += ulps * (step in off)
+        if step in off:
+            values.view(np.int32)[1] += ulps
         return values
 
     return [[(OUTPUT, output(step)), (LOSS, np.float32(1 / (step + 1)))] for step in range(count)]
@@ -49,8 +48,11 @@ def history(run_id, key, uri=None):
 def artifacts(run_id, folder="", uri=None):
     with connect(uri) as store:
         items = store.client.list_artifacts(run_id, folder or None)
-    nested = (artifacts(run_id, item.path, uri) if item.is_dir else [item.path] for item in items)
-    return sorted(path for paths in nested for path in paths)
+    paths = [item.path for item in items if not item.is_dir]
+    for item in items:
+        if item.is_dir:
+            paths += artifacts(run_id, item.path, uri)
+    return sorted(paths)
 
 
 def files_holding(text, *folders):

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reprotrack.publish import series
-from reprotrack.publish.series import Deltas, Outputs, is_sampled
+from reprotrack.publish import metrics
+from reprotrack.publish.metrics import DistanceSeries, OutputSeries, is_sampled
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sites import Site
 from reprotrack.store import keys
@@ -26,30 +26,31 @@ def base(tmp_path_factory):
 
 
 def test_the_volume_grows_with_the_logarithm_of_the_steps():
-    assert is_sampled(np.arange(series.EVERY_STEP_UNTIL)).all()
-    assert is_sampled(np.arange(100_000)).sum() < 5000
-    assert is_sampled(np.arange(10_000_000)).sum() < 8500
+    assert is_sampled(np.arange(metrics.EVERY_STEP_UNTIL)).all()
+    for doublings in (1, 6, 12):
+        assert is_sampled(np.arange(2000 << doublings)).sum() == 2000 + 500 * doublings
 
 
 def test_one_differing_step_between_samples_is_marked_and_stays_in_the_totals(base):
     assert not is_sampled(np.array([4321]))[0]
-    found = by_key(Deltas(base, open_record(run_folder("new", 5000, off=[4321])), "0").points(final=True))
+    found = by_key(DistanceSeries(base, open_record(run_folder("new", 5000, off=[4321])), "0").new_points(final=True))
     assert {step: ulp for step, ulp in found[keys.ULP].items() if ulp} == {4321: 3}
     for key, value in ((keys.MAX_ULP_SO_FAR, 3), (keys.DIFFERING_STEPS, 1)):
-        assert all(total == value * (step >= 4321) for step, total in found[key].items())
+        assert {total for step, total in found[key].items() if step < 4321} == {0}
+        assert {total for step, total in found[key].items() if step >= 4321} == {value}
         assert found[key][4999] == value
 
 
 @pytest.mark.parametrize("off", [range(2500, 5000), range(2001, 5000, 2)])
 def test_every_differing_step_is_counted(base, off):
-    found = by_key(Deltas(base, open_record(run_folder("new", 5000, off=off)), "0").points(final=True))
+    found = by_key(DistanceSeries(base, open_record(run_folder("new", 5000, off=off)), "0").new_points(final=True))
     assert found[keys.DIFFERING_STEPS][4999] == len(off)
-    assert len(found[keys.ULP]) <= is_sampled(np.arange(5000)).sum() + series.MARKED_CHANGES
+    assert len(found[keys.ULP]) <= is_sampled(np.arange(5000)).sum() + metrics.MARKED_CHANGES
 
 
 def test_an_extra_site_is_no_differing_step(base):
     watched = [[*step, (Site("watch", "extra"), np.float32(1))] for step in steps(2100, off=[2050])]
-    found = by_key(Deltas(base, open_record(write_record("new", watched)), "0").points(final=True))
+    found = by_key(DistanceSeries(base, open_record(write_record("new", watched)), "0").new_points(final=True))
     assert found[keys.DIFFERING_STEPS][2099] == 1
 
 
@@ -57,11 +58,11 @@ def test_following_a_live_run_gives_the_same_points_as_reading_it_whole(base):
     record = open_record(run_folder("new", 2503, off=[7, 2401]))
     trace = record.traces["0"]
     whole = trace.steps
-    for make in (lambda: Outputs(record, "0", "loss"), lambda: Deltas(base, replace(record), "0")):
+    for make in (lambda: OutputSeries(record, "0", "loss"), lambda: DistanceSeries(base, replace(record), "0")):
         live, points = make(), []
         for count in (0, 1, 8, 8, 2402, 2503):
             trace.steps = whole[:count]
-            points += live.points(final=False)
-        points += live.points(final=True)
-        assert points == list(make().points(final=True))
+            points += live.new_points(final=False)
+        points += live.new_points(final=True)
+        assert points == list(make().new_points(final=True))
         assert points[-1].step == 2502

@@ -1,7 +1,12 @@
-"""Creates a SQLite store so that no process, ours or the user's, ever sees it half made."""
+"""Creates a SQLite store so that no process, ours or the user's, ever sees it half made.
+
+MLflow builds a new database in place, over seconds and without a lock, and of two builders one fails. So ours is built
+elsewhere, and appears whole under its name.
+"""
 
 from __future__ import annotations
 
+import importlib
 import os
 import shutil
 import sqlite3
@@ -12,15 +17,17 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from reprotrack.errors import swallowing
+from reprotrack.observed import mlflow_compat
 from reprotrack.store.location import sqlite_uri
 
 _MIGRATION_SECONDS = 300
-_QUIET_SECONDS = 15
+_QUIET_SECONDS = 15  # a half-made store that nobody wrote to for this long has no builder
+_SQLITE_HEADER = b"SQLite format 3"
 
 
 @contextmanager
 def creation_lock() -> Iterator[None]:
-    """MLflow builds a new database's tables without a lock, and of two builders one fails."""
+    """Lets only one of this user's processes have MLflow build a database at a time."""
     from filelock import FileLock
 
     user = os.getuid() if hasattr(os, "getuid") else ""
@@ -31,35 +38,21 @@ def creation_lock() -> Iterator[None]:
         yield
 
 
-def prepare(path: Path, cwd: Path) -> bool:
+def ensure_store(path: Path, cwd: Path) -> bool:
     """Whether a whole store is at `path` now. If not, some other file was there already."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = path.with_name(f"{path.name}.{os.getpid()}.tmp")
         try:
-            _copy_empty_store(scratch)
-            with closing(sqlite3.connect(scratch)) as database, database:
-                # The Default experiment is the user's, and looks as if their own MLflow had made it here and now.
-                now = int(time.time() * 1000)
-                database.execute(
-                    "UPDATE experiments SET artifact_location = ?, creation_time = ?, last_update_time = ?",
-                    ((cwd / "mlruns" / "0").as_uri(), now, now),
-                )
-            _publish(scratch, path)
+            _write_empty_store(scratch)
+            _date_default_experiment(scratch, cwd)
+            _put_in_place(scratch, path)
         finally:
             scratch.unlink(missing_ok=True)
     return _await_other_builder(path)
 
 
-def _publish(scratch: Path, path: Path) -> None:
-    try:
-        os.link(scratch, path)  # unlike a rename, this never replaces a store that appeared meanwhile
-    except OSError:
-        if not path.exists():
-            os.replace(scratch, path)
-
-
-def _copy_empty_store(target: Path) -> None:
+def _write_empty_store(target: Path) -> None:
     """MLflow's migrations take seconds, so their result is cached for each version."""
     from mlflow import __version__
 
@@ -67,7 +60,7 @@ def _copy_empty_store(target: Path) -> None:
     template = cache / f"empty-mlflow-{__version__}.db"
     if not _is_whole(template):
         with creation_lock():
-            if not _is_whole(template):
+            if not _is_whole(template):  # whoever held the lock may have made it
                 _migrate(target)
                 with swallowing(OSError):  # a read-only home only costs time
                     cache.mkdir(parents=True, exist_ok=True)
@@ -77,19 +70,32 @@ def _copy_empty_store(target: Path) -> None:
 
 
 def _migrate(target: Path) -> None:
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
+    importlib.import_module(mlflow_compat.SQL_STORE_MODULE)
     with tempfile.TemporaryDirectory(prefix="reprotrack-") as folder:
         built = Path(folder, "mlflow.db")
-        SqlAlchemyStore(sqlite_uri(built), folder).engine.dispose()
+        mlflow_compat.build_database(sqlite_uri(built), folder)
         shutil.copyfile(built, target)
 
 
+def _date_default_experiment(path: Path, cwd: Path) -> None:
+    """That experiment is the user's, and should look as if their own MLflow had made it here and now."""
+    values = {"root": (cwd / "mlruns" / "0").as_uri(), "now": int(time.time() * 1000)}
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute(mlflow_compat.UPDATE_EXPERIMENTS, values)
+
+
+def _put_in_place(scratch: Path, path: Path) -> None:
+    try:
+        os.link(scratch, path)  # unlike a rename, this never replaces a store that appeared meanwhile
+    except OSError:
+        if not path.exists():  # the file system has no links
+            os.replace(scratch, path)
+
+
 def _is_whole(path: Path) -> bool:
-    """MLflow adds the Default experiment last."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=20)) as database:
-            return database.execute("SELECT 1 FROM experiments LIMIT 1").fetchone() is not None
+            return database.execute(mlflow_compat.SELECT_ANY_EXPERIMENT).fetchone() is not None
     except sqlite3.Error:
         return False
 
@@ -98,9 +104,13 @@ def _await_other_builder(path: Path) -> bool:
     """The user's own MLflow may be building this store. Joining in would crash their script."""
     deadline = time.monotonic() + _MIGRATION_SECONDS
     while not _is_whole(path):
-        with path.open("rb") as file:
-            is_database = b"SQLite format 3".startswith(file.read(15))
-        if not is_database or abs(time.time() - path.stat().st_mtime) > _QUIET_SECONDS or time.monotonic() > deadline:
+        if not _is_being_built(path) or time.monotonic() > deadline:
             return False
         time.sleep(0.2)
     return True
+
+
+def _is_being_built(path: Path) -> bool:
+    with path.open("rb") as file:
+        is_database = _SQLITE_HEADER.startswith(file.read(len(_SQLITE_HEADER)))  # as an empty file is
+    return is_database and abs(time.time() - path.stat().st_mtime) <= _QUIET_SECONDS

@@ -13,14 +13,13 @@ from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPException
 
 from reprotrack.errors import ReprotrackError, swallowing
-from reprotrack.facts.redact import redact_text
 from reprotrack.launch.processes import running
 from reprotrack.schema.run import home
-from reprotrack.store import location
-from reprotrack.store.links import DEFAULT_PORT, PORT_FILE
+from reprotrack.store.failures import without_secrets
+from reprotrack.store.links import DEFAULT_PORT, PORT_FILE, UI_HOST
 from reprotrack.text import last_lines_of
 
-HOST = "127.0.0.1"
+_PORTS_TRIED = 100
 _START_SECONDS = 300
 
 _SETTINGS = {
@@ -33,39 +32,44 @@ _SETTINGS = {
 
 def free_port(wanted: int | None) -> int:
     """The wanted port, or else the first free one from the default on."""
-    for port in [wanted] if wanted else range(DEFAULT_PORT, DEFAULT_PORT + 100):
-        with socket.socket() as probe, swallowing(OSError):
+    first = wanted or DEFAULT_PORT
+    count = 1 if wanted else _PORTS_TRIED
+    for port in range(first, first + count):
+        if _is_free(port):
+            return port
+    raise ReprotrackError(f"port {first} is in use or not allowed. Choose one with --port.", "port-busy")
+
+
+def _is_free(port: int) -> bool:
+    try:
+        with socket.socket() as probe:
             if sys.platform == "linux":  # elsewhere this would also take a port that is in use
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((HOST, port))
-            return port
-    raise ReprotrackError(
-        f"port {wanted or DEFAULT_PORT} is in use or not allowed. Choose one with --port.", "port-busy"
-    )
+            probe.bind((UI_HOST, port))
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
 def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Yields the server once it answers, and ends it afterwards."""
-    # The URI goes in a variable, because anybody can read a command line. In an empty working folder none of the
-    # user's files can shadow a module.
+    # The URI goes in a variable, because anybody can read a command line.
     environ = {**os.environ, **_SETTINGS, "MLFLOW_BACKEND_STORE_URI": uri}
     environ.pop("MLFLOW_TRACKING_URI", None)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += [
-        "--artifacts-destination",
-        os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or os.path.abspath("mlartifacts"),
-    ]
+    artifacts = os.environ.get("MLFLOW_ARTIFACTS_DESTINATION") or os.path.abspath("mlartifacts")
+    command = [sys.executable, "-m", "mlflow", "server", "--host", UI_HOST, "--port", str(port), "--workers", "1"]
+    command += ["--artifacts-destination", artifacts]
     with (
-        tempfile.TemporaryDirectory(prefix="reprotrack-") as empty,
-        open(os.path.join(empty, "log"), "wb") as log,
-        running(command, cwd=empty, env=environ, stdout=log, stderr=log) as server,
+        # In a working folder of its own, none of the user's files can shadow a module.
+        tempfile.TemporaryDirectory(prefix="reprotrack-") as folder,
+        open(os.path.join(folder, "log"), "wb") as log,
+        running(command, cwd=folder, env=environ, stdout=log, stderr=log) as server,
     ):
         deadline = time.monotonic() + _START_SECONDS
         while not _answers(port):
             if server.poll() is not None or time.monotonic() > deadline:
-                last = "".join(last_lines_of(log.name, 1))
-                problem = redact_text(location.without_credentials(last, uri))
+                problem = without_secrets("".join(last_lines_of(log.name, 1)), uri)
                 raise ReprotrackError(
                     f"the MLflow server did not start: {problem}. Try `mlflow server` to see more.", "ui-failed"
                 )
@@ -75,7 +79,7 @@ def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def _answers(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=5)
+    connection = HTTPConnection(UI_HOST, port, timeout=5)
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -88,12 +92,12 @@ def _answers(port: int) -> bool:
 @contextmanager
 def _announced(port: int) -> Iterator[None]:
     """Lets the other commands print links to this port."""
-    note = home() / PORT_FILE
+    port_file = home() / PORT_FILE
     with swallowing(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(str(port))
+        port_file.parent.mkdir(parents=True, exist_ok=True)
+        port_file.write_text(str(port))
     try:
         yield
     finally:
         with swallowing(OSError):
-            note.unlink()
+            port_file.unlink()

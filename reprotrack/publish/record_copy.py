@@ -1,0 +1,106 @@
+"""Brings an MLflow run up to date with a run folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from reprotrack.errors import ReprotrackError, swallowing
+from reprotrack.facts.table import environment_hash
+from reprotrack.publish.artifacts import ArtifactSender
+from reprotrack.publish.metrics import MetricLogger
+from reprotrack.publish.results import store_comparison
+from reprotrack.publish.target_run import TargetRun, fact_params
+from reprotrack.results.comparison import Comparison
+from reprotrack.schema.facts import facts_path, read_facts
+from reprotrack.schema.record import Record
+from reprotrack.schema.run import RUN_FILE, RunInfo
+from reprotrack.schema.trace import Trace
+from reprotrack.schema.trace_format import trace_keys
+from reprotrack.store import keys
+
+
+def last_change(folder: Path) -> float:
+    """When the recorder last wrote."""
+    return max(path.lstat().st_mtime for path in (folder / RUN_FILE, *folder.glob("trace-*")))
+
+
+class RecordCopy:
+    """The copy of a record in MLflow. `follow` it any number of times while the run trains, then `complete` it.
+
+    Any step can be cut short and repeated, by this process or another, without adding anything twice. The tag
+    `reprotrack.uploaded` is the last that is set, so a run that has it has the whole record.
+    """
+
+    def __init__(self, target: TargetRun, info: RunInfo, *, first_attempt: bool = False) -> None:
+        self._target = target
+        self._so_far = Record(target.folder, info, {}, {})  # only the traces, which grow in place
+        self._metrics = MetricLogger(target)
+        self._artifacts = ArtifactSender(target, first_attempt=first_attempt)
+        self._has_config = False
+
+    def follow(self, baseline: Record | None, *, files: bool) -> None:
+        """Sends what has been written so far."""
+        if not self._target.describes_record:
+            return
+        self._read_new_steps()
+        if not self._has_config:
+            self._send_config()
+        self._metrics.log(self._so_far, baseline, final=False)
+        if files:
+            self._artifacts.send_kept_files()
+
+    def complete(
+        self, record: Record, baseline: Record | None, comparison: Comparison | None, *, data: bool = False
+    ) -> None:
+        target = self._target
+        revision = self._artifacts.send_all(record, data=data)
+        if target.describes_record:
+            self._read_new_steps()
+            self._metrics.log(self._so_far, baseline, final=True, comparison=comparison)
+            self._send_facts_and_status(record)
+            if comparison:
+                store_comparison(target, comparison)
+            target.set_tags({keys.UPLOADED: revision})
+        target.end(record.info, record.info.ended or last_change(record.folder))
+        target.update_receipt(uploaded=revision)
+
+    def _read_new_steps(self) -> None:
+        record = self._so_far
+        for key in trace_keys(record.folder):
+            if key in record.traces:
+                record.traces[key].refresh()
+            else:
+                record.traces[key] = Trace(record.folder, key, record.info.id)
+
+    def _send_config(self) -> None:
+        """A param cannot change, and the other facts still can."""
+        path = facts_path(self._target.folder, "0")
+        facts = None
+        with swallowing(ReprotrackError):
+            if path.exists():
+                facts = read_facts(path).values()
+        if facts is not None:
+            self._target.add_params(fact_params(fact for fact in facts if fact.id.startswith("config.")))
+            self._has_config = True
+
+    def _send_facts_and_status(self, record: Record) -> None:
+        facts = fact_params(record.facts.values())
+        hashes = {keys.ENVIRONMENT_HASH_PARAM: environment_hash(record.facts)}
+        if not record.incomplete:
+            hashes[keys.HASH_PARAM] = record.hash
+        self._target.add_params(hashes | facts)
+
+        tags: dict[str, str | None] = {}
+        commit = record.facts.get("git.commit")
+        if not self._target.is_ours:  # its params are the script's alone
+            tags.update({keys.FACT + fact_id: value for fact_id, value in facts.items()})
+        elif commit and commit.value:
+            tags["mlflow.source.git.commit"] = commit.value
+        tags |= {
+            keys.STATUS: record.info.status,
+            keys.STEPS: str(record.steps),
+            keys.ENVIRONMENT_HASH: hashes[keys.ENVIRONMENT_HASH_PARAM],
+            keys.HASH: hashes.get(keys.HASH_PARAM),
+            keys.INCOMPLETE: record.incomplete,
+        }
+        self._target.set_tags(tags)
