@@ -12,7 +12,7 @@ from reprotrack.observed.patching import Patches
 FORWARDS_CALLS = True  # see origins.py
 
 
-class Listing:
+class ScandirResult:
     """Stands in for what `os.scandir` returns."""
 
     def __init__(self, entries: Iterable[object]) -> None:
@@ -24,7 +24,7 @@ class Listing:
     def __next__(self) -> object:
         return next(self._entries)
 
-    def __enter__(self) -> Listing:
+    def __enter__(self) -> ScandirResult:
         return self
 
     def __exit__(self, *raised: object) -> None:
@@ -47,7 +47,7 @@ def order_listings(orders: Mapping[str, Sequence[str]], patches: Patches) -> Non
         return result_type(sorted(original(path), key=lambda entry: known.get(_name(entry), len(known))))
 
     patches.intercept(os, "listdir", partial(ordered, list))
-    patches.intercept(os, "scandir", partial(ordered, Listing))
+    patches.intercept(os, "scandir", partial(ordered, ScandirResult))
 
 
 def _places(names: Sequence[str]) -> dict[str, int]:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from reprotrack.observed.patching import Patches
 from reprotrack.observed.torch.compat import native_file_writers
-from reprotrack.observed.trial.listings import Listing
+from reprotrack.observed.trial.listings import ScandirResult
 from reprotrack.observed.trial.overlay import Overlay
 
 if TYPE_CHECKING:
@@ -229,7 +229,7 @@ class Redirection:
                 return original(path)
             names = self._unredirected(os.listdir, real)
         seen = self._resolve(path, follow=True)
-        return Listing([_OverlayEntry(path, name, os.path.join(seen, os.fsdecode(name))) for name in names])
+        return ScandirResult([_OverlayEntry(path, name, os.path.join(seen, os.fsdecode(name))) for name in names])
 
     def _changed_names(self, folder: _Path) -> list[_Path] | None:
         """None if the trial has changed nothing in the folder."""
