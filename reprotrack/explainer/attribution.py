@@ -95,9 +95,8 @@ class Attribution:
         # An early stop can keep the control from reading a file, so only other facts are checked against it.
         if not is_file_fact(name) and self._went_back(name, NO_KNOBS):
             return False
-        return not describe(
-            name, self._knob_set.baseline.facts.get(name), self._knob_set.candidate.facts.get(name)
-        ).harmless
+        old, new = self._knob_set.baseline.facts.get(name), self._knob_set.candidate.facts.get(name)
+        return not describe(name, old, new).harmless
 
     def _cause_of(self, effect: str, turned: Knobs, proven: Knobs) -> str:
         """The first cause without which the effect did not go back."""

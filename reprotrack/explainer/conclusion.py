@@ -142,9 +142,8 @@ class Conclusion:
             summary += " No known remedy makes two reruns agree."
         fix = noise_fixes(findings.noise, recipe, remedies)
         if not fix:
-            fix = [
-                f"look for threads, workers, the network or a custom kernel before {noise.site} in step {noise.step}"
-            ]
+            place = f"{noise.site} in step {noise.step}"
+            fix = [f"look for threads, workers, the network or a custom kernel before {place}"]
         return replace(self._answer("nondeterministic", summary), noise=noise, fix=tuple(fix))
 
     def _changing_seed(self) -> Explanation:
@@ -187,9 +186,8 @@ class Conclusion:
             summary = f"Reruns of the candidate do not give its record from step {control.position.step:,} on."
         fix = [f"export {name}=... (a secret that records do not hold)" for name in self._knob_set.missing_secrets]
         fix += pin_commands(findings.drift)
-        fix.append(
-            f"run explain where the candidate ran ({self._knob_set.candidate.info.host}), or record it again here"
-        )
+        host = self._knob_set.candidate.info.host
+        fix.append(f"run explain where the candidate ran ({host}), or record it again here")
         return replace(
             self._answer("not_reproduced", summary),
             remaining=self._all_remain("not tried"),
@@ -202,9 +200,8 @@ class Conclusion:
             f"{fact.id} was {fact.baseline} for the candidate and is {fact.candidate} here."
             for fact in self._findings.drift
         ]
-        notes += [
-            f"{name} has changed since the candidate ran, and no copy is here." for name in self._knob_set.files.lost
-        ]
+        for name in self._knob_set.files.lost:
+            notes.append(f"{name} has changed since the candidate ran, and no copy is here.")
         recorded, used = self._knob_set.candidate.info.cwd, self._knob_set.base.cwd
         if recorded != used:
             notes.append(f"The candidate's folder {recorded} is not here; trials ran in {used}.")
@@ -212,9 +209,8 @@ class Conclusion:
 
     def _out_of_budget(self) -> Explanation:
         findings, found = self._findings, self._findings.search.found
-        command = shlex.join(
-            ["reprotrack", "explain", self._comparison.baseline.folder, self._comparison.candidate.folder]
-        )
+        folders = self._comparison.baseline.folder, self._comparison.candidate.folder
+        command = f"reprotrack explain {shlex.join(folders)}"
         if findings.cut_short:
             summary = f"No answer yet: {findings.cut_short}."
             trials = max(DEFAULT_BUDGET.trials, 2 * len(findings.trials))

@@ -55,7 +55,7 @@ def find_operator(at: Divergence, replay: Replay, cwd: str, *, may_start_early: 
         return frozenset(replayed.side for replayed in replays if replayed.changed)
 
     baseline = log_of("baseline")
-    candidate = log_of("candidate") if baseline else None
+    candidate = log_of("candidate") if baseline else None  # it needs the baseline's log
     if baseline is None or candidate is None:
         return Traced(None, ("No operator is named: the step could not be traced.",), changed_sides())
     changed = bool(changed_sides())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from reprotrack.facts.redact import restore_text
+from reprotrack.facts.restore import restore_text
 from reprotrack.observed.trial.orders import first_value
 from reprotrack.results.trial import Budget, Proposal
 from reprotrack.trials.knob_set import KnobSet

@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from reprotrack.facts.redact import restore_file
+from reprotrack.facts.details import WrittenFiles
+from reprotrack.facts.restore import restore_file
 from reprotrack.facts.secret_shapes import is_credential_file
 from reprotrack.observed.fingerprint.contents import file_value
 from reprotrack.observed.fingerprint.variables import settings_in_env_file
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
-from reprotrack.trials.knobs import Depth, Knob, Unsettable, listed_in, value_of
+from reprotrack.trials.knobs import Depth, Knob, Unsettable, value_of
 from reprotrack.trials.recipe import HIDDEN, Recipe, Substitute
 
 Placement = dict[str, Substitute | None]  # by path; None leaves the file as it is on disk
@@ -124,7 +125,7 @@ class TrialFiles:
     def _outputs(self, record: Record) -> list[str]:
         """Those that are still there, as paths in the trial's folder."""
         inside = record.info.cwd.rstrip("/") + "/"
-        written = listed_in(record.facts.get("files.written"), "paths")
+        written = WrittenFiles.of(record.facts.get("files.written")).paths
         paths = [self.resolve(path.removeprefix(inside)) for path in written]
         return [path for path in paths if os.path.isfile(path) and not path.startswith("/dev/")]
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from reprotrack.facts.redact import missing_secrets
+from reprotrack.facts.restore import missing_secrets
 from reprotrack.facts.table import describe
 from reprotrack.observed.fingerprint.variables import IGNORED
 from reprotrack.observed.trial.orders import Timetable

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import TypeVar
 
-import msgspec
-
-from reprotrack.errors import swallowing
-from reprotrack.observed.fingerprint.arguments import with_argument
+from reprotrack.facts.details import Listing, Spelling
+from reprotrack.facts.respell import with_argument
 from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.observed.trial.orders import Timetable
 from reprotrack.schema.facts import Fact
@@ -22,7 +18,6 @@ from reprotrack.schema.record import Record
 from reprotrack.trials.recipe import Recipe
 
 _PYTHON = re.compile(r"python[\d.]*t?")
-_T = TypeVar("_T")
 
 
 class Depth(IntEnum):
@@ -62,19 +57,6 @@ def value_of(fact: Fact | None) -> str | None:
     return fact.value if fact else None
 
 
-def listed_in(fact: Fact | None, key: str) -> list[str]:
-    """The paths or names in a fact's detail."""
-    return [name for name in _detail_list(fact, key, list[str]) if "\0" not in name]
-
-
-def _detail_list(fact: Fact | None, key: str, shape: type[list[_T]]) -> list[_T]:
-    """Empty if there is anything else there, since a record may come from anyone."""
-    if fact and key in fact.detail:
-        with swallowing(ValueError, RecursionError, msgspec.ValidationError):
-            return msgspec.convert(json.loads(fact.detail[key]), shape)  # msgspec's parser refuses undecodable names
-    return []
-
-
 # Arguments and Hydra overrides.
 
 
@@ -107,7 +89,8 @@ def argument_knob(
 
 def _typed(fact: Fact | None) -> list[str]:
     """The words of the command that set a fact."""
-    return [word for group in _detail_list(fact, "typed", list[list[str]]) for word in group]
+    spelling = Spelling.of(fact)
+    return spelling.words if spelling else []
 
 
 # Variables.
@@ -180,10 +163,10 @@ def listing_knob(folder: str, old: Fact, new: Fact, *, echo: bool) -> Knob:
 
 def listing_order(listing: Fact, other: Fact | None) -> tuple[str, ...]:
     """The names of `listing`, with each that only the other run had put after the one that it followed there."""
-    order = listed_in(listing, "names")
+    order = list(Listing.of(listing).names)
     known = set(order)
     previous = None
-    for name in listed_in(other, "names"):
+    for name in Listing.of(other).names:
         if name not in known:
             order.insert(0 if previous is None else order.index(previous) + 1, name)
         previous = name

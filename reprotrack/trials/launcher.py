@@ -12,7 +12,8 @@ from typing import Protocol
 
 from reprotrack.diff.divergence import first_divergence
 from reprotrack.errors import ReprotrackError, swallowed, swallowing
-from reprotrack.facts.redact import redact_text, restore_command, restore_text
+from reprotrack.facts.redact import redact_text
+from reprotrack.facts.restore import restore_command, restore_text
 from reprotrack.launch.recorded_command import Launch
 from reprotrack.observed.plan import Plan
 from reprotrack.observed.trial import extension
@@ -97,7 +98,7 @@ class TrialLauncher:
         if refusal := read_refusal(shared):
             return Rerun(None, shared, refusal, refused=True)
         error_text = _failure(info, log)
-        return Rerun(_open_if_whole(launch.folder), shared, error_text, error_text.startswith(enter.NOT_RAISED))
+        return Rerun(_open_or_none(launch.folder), shared, error_text, refused=error_text.startswith(enter.NOT_RAISED))
 
     def _prepare_launch(self, recipe: Recipe, trial: Trial, shield: PreparedShield, shared: Path) -> Launch:
         orders = Orders(
@@ -140,7 +141,7 @@ class TrialLauncher:
         return variables
 
 
-def _open_if_whole(folder: Path) -> Record | None:
+def _open_or_none(folder: Path) -> Record | None:
     with swallowing(ReprotrackError):
         return open_record(folder)
     return None

@@ -204,11 +204,10 @@ def test_noise_on_the_baselines_side_is_said_to_be_there():
     assert (found.outcome, found.noise.side) == ("nondeterministic", "baseline"), story(found)
 
 
-@pytest.mark.parametrize("heads", [{101}, {102}, {1, 101}, {1, 102}])
+@pytest.mark.parametrize("heads", [{101, 4}, {102, 4}, {101, 1, 2, 3}, {102, 1, 2, 3}])
 def test_a_coin_flip_never_passes_for_a_cause(heads):
-    """Draw 1 is that of the search, and agrees with one of the two runs. Only a later draw shows the coin."""
-    unusual = heads | {4} if 1 not in heads else heads | {2, 3}
-    assert explain(lambda run, step: run.draw in unusual).outcome == "nondeterministic"
+    """The runs had the draws 101 and 102. The search's draw agrees with one of them, and so do two repeats."""
+    assert explain(lambda run, step: run.draw in heads).outcome == "nondeterministic"
 
 
 # The budget.

@@ -70,8 +70,9 @@ def test_a_worker_that_cannot_be_shielded_voids_the_trial_although_the_script_go
 
 
 def test_a_file_of_the_users_with_a_librarys_name_stops_nothing(launch):
-    write("safetensors.py", "GAIN = 2\n")
-    script("import safetensors", "safetensors.GAIN")
+    for name in ("safetensors", "torch"):
+        write(f"{name}.py", "GAIN = 2\n")
+    script("import safetensors, torch", "safetensors.GAIN * torch.GAIN")
     record = run("a")
     rerun = launch(record)
     assert (rerun.error, rerun.record.hash) == ("", record.hash)
