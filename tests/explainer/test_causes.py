@@ -169,6 +169,7 @@ def test_a_candidate_that_relied_on_the_baselines_output_unseen_is_still_rerun()
     assert causes(explain()) == {"arg.rate"}
 
 
+@pytest.mark.slow
 def test_a_script_that_refuses_to_reuse_its_output_folder_is_still_rerun():
     script("os.makedirs('out/' + args.run_name)")
     run("a", "--run-name", "one")
@@ -199,6 +200,7 @@ def test_a_wrapper_script_is_the_cause_and_not_the_argument_that_it_passes(needs
     assert "arg.rate" in ids(found.causes[0].effects)
 
 
+@pytest.mark.slow
 def test_only_the_recorded_block_of_a_script_is_compared():
     write(
         "train.py",
@@ -297,6 +299,7 @@ def test_runs_of_different_lengths_are_explained_over_what_both_have():
     assert causes(explain()) == causes(explain("b", "a")) == {"arg.rate"}
 
 
+@pytest.mark.slow
 def test_a_setting_in_a_file_of_credentials_is_set_back_beside_todays_secrets():
     script(
         "settings = dict(line.split('=') for line in open('.env').read().split())",

@@ -23,9 +23,8 @@ def differing_pair(*candidate_args, env=None):
     return next(name for name in names if run(name, *candidate_args, env=env).hash != baseline.hash)
 
 
-@pytest.mark.parametrize(
-    "remedy", ["seed-python", *(pytest.param(name, marks=pytest.mark.slow) for name in [*SOURCES][1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("remedy", SOURCES)
 def test_the_source_of_noise_is_named_with_the_one_remedy_that_ends_it(remedy):
     setup, value = SOURCES[remedy]
     script(setup, f"{value} if step >= 3 else 1")
