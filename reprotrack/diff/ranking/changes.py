@@ -2,99 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePath
 
-from reprotrack.diff.ranking.contents import KeyChange, changed_keys, changed_lines, decode, read_keys
-from reprotrack.facts.table import Kind, describe
-from reprotrack.results.comparison import Suspect
+from reprotrack.diff.ranking.contents import FileEdit, KeyChange
+from reprotrack.diff.ranking.roles import roles_in
+from reprotrack.facts.table import Kind, Role, describe, is_listed_variable
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.files import SHARED_FILES
 from reprotrack.schema.record import Record
 
-_SHOWN_KEYS = 200
+LISTED_KEYS = 200  # of one config file
 
-
-def value_at(fact: Fact | None, step: int) -> str | None:
-    if fact is None:
-        return None
-    current = next((value for since, value in reversed(fact.changes) if since <= step), fact.value)
-    return f"unknown: {fact.unknown}" if current is None else current
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,3})?(?![\w.])")
+_SEARCHED_LENGTH = 2_000  # of a value, for numbers
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
-    id: str
-    records: tuple[Record, Record]
-    since: int  # the first step at which the values differ
+class ChangedFact:
+    """A fact that differs, or one changed key of a config file that does. Pairs are (baseline, candidate)."""
+
+    id: str  # may end in "@KEY", where a rank disagrees with the first one
+    family: str  # "arg" of arg.lr
+    name: str  # "lr" of arg.lr, without the rank
+    kind: Kind
+    values: tuple[str | None, str | None]  # at the step `since`; None where a run has no such fact
+    since: int = 0  # the first step at which the values differ
+    unknown: bool = False  # a run could not read it
+    edit: FileEdit | None = None
 
     @property
-    def facts(self) -> tuple[Fact | None, Fact | None]:
-        return self.records[0].facts.get(self.id), self.records[1].facts.get(self.id)
+    def plain_id(self) -> str:
+        return f"{self.family}.{self.name}"
 
     @property
-    def one_sided(self) -> bool:
-        return None in self.facts
-
-    @cached_property
-    def base_id(self) -> str:
-        """Without the "@KEY" of another rank's fact."""
-        name, at, key = self.id.rpartition("@")
-        return name if at and any(key in record.traces for record in self.records) else self.id
+    def is_weights_file(self) -> bool:
+        return self.family == "file" and self.name.lower().endswith(_WEIGHTS_SUFFIXES)
 
     @property
-    def family(self) -> str:
-        return self.id.partition(".")[0]
-
-    @property
-    def name(self) -> str:
-        return self.base_id.partition(".")[2]
+    def named_by_user(self) -> bool:
+        if self.family == "env":
+            return not is_listed_variable(self.name)
+        return self.family in ("arg", "config", "launcher", "module", "code", "file")
 
     @cached_property
-    def kind(self) -> Kind:
-        return describe(self.base_id, *self.facts)
+    def roles(self) -> Role:
+        """Those in the table of facts, and those that the user's name for it suggests."""
+        roles = self.kind.roles
+        if self.family in ("code", "file"):
+            roles |= roles_in(PurePath(self.name).parent.name) | roles_in(PurePath(self.name).stem)
+        elif self.named_by_user:
+            roles |= roles_in(self.name)
+        if self.family == "file" and self.kind.category == "data":
+            roles |= Role.DATA
+        if self.is_weights_file:
+            roles |= Role.INIT
+        if roles != Role.LENGTH:
+            roles &= ~Role.LENGTH  # `warmup_steps` and `log_steps` are not the length of the run
+        return roles
 
     @cached_property
-    def values(self) -> tuple[str | None, str | None]:
-        return value_at(self.facts[0], self.since), value_at(self.facts[1], self.since)
+    def numbers(self) -> tuple[list[float], list[float]]:
+        """Those written in each value. The value of a file is a hash, and has none."""
+        if self.family in ("code", "file"):
+            return [], []
+        return _numbers_in(self.values[0]), _numbers_in(self.values[1])
 
     @cached_property
-    def texts(self) -> tuple[str, str] | None:
-        """The content of both sides' file."""
-        kept = [fact and record.kept_file(fact) for record, fact in zip(self.records, self.facts, strict=True)]
-        a, b = (decode(content) if isinstance(content, bytes) else None for content in kept)
-        return None if a is None or b is None else (a, b)
-
-    @property
-    def quotable(self) -> bool:
-        """Data files stay on their machine, so their content stays out of reports."""
-        return all(fact and fact.detail.get("kept", "").startswith(f"{SHARED_FILES}/") for fact in self.facts)
+    def changed_numbers(self) -> list[tuple[float, float]]:
+        """From "(0.9, 0.999)" to "(0.9, 0.95)" that is [(0.999, 0.95)]."""
+        before, after = self.numbers
+        if len(before) != len(after):
+            return []
+        return [(old, new) for old, new in zip(before, after, strict=True) if old != new]
 
     @cached_property
-    def tables(self) -> tuple[dict[tuple[str, ...], str], ...]:
-        """Both sides of a config file, parsed; empty if either cannot be."""
-        if self.family != "file" or not self.quotable or not self.texts:
+    def keys(self) -> tuple[ChangedFact, ...]:
+        """The changed keys of a config file, each as if it were an option."""
+        if not self.edit:
             return ()
-        a, b = (read_keys(self.name, text) for text in self.texts)
-        return (a, b) if a and b else ()
+        return tuple(map(self._as_option, self.edit.changed_keys[:LISTED_KEYS]))
 
-    @cached_property
-    def keys(self) -> tuple[KeyChange, ...]:
-        return changed_keys(*self.tables) if self.tables else ()
-
-    def suspect(self, reason: str, score: float = 0.0, echo_of: str | None = None) -> Suspect:
-        keys = tuple((".".join(key), a, b) for key, a, b in self.keys[:_SHOWN_KEYS])
-        lines = changed_lines(*self.texts) if self.quotable and self.texts else ()
-        return Suspect(self.id, self.kind.category, *self.values, reason, score, echo_of, keys, lines)
+    def _as_option(self, changed: KeyChange) -> ChangedFact:
+        kind = describe(f"config.{changed.key}")
+        # No key is harmless by its name: `name` is a label on a command line, but may choose the model in model.yaml.
+        kind = replace(kind, prior=min(kind.prior, self.kind.prior), harmless=False)
+        if not kind.roles and not roles_in(changed.key):
+            kind = replace(kind, roles=self.roles)
+        return ChangedFact(self.id, "config", changed.key, kind, (changed.baseline, changed.candidate))
 
 
-def find_changes(baseline: Record, candidate: Record) -> Iterator[Change]:
-    for name in sorted(baseline.facts.keys() | candidate.facts.keys()):
-        a, b = baseline.facts.get(name), candidate.facts.get(name)
-        if a and b and (a.value, a.changes) == (b.value, b.changes):
+def find_changes(baseline: Record, candidate: Record) -> list[ChangedFact]:
+    """In order of their ids."""
+    changes = []
+    for fact_id in sorted(baseline.facts.keys() | candidate.facts.keys()):
+        old, new = baseline.facts.get(fact_id), candidate.facts.get(fact_id)
+        since = _first_differing_step(old, new)
+        if since is None:
             continue
-        steps = sorted({0, *(step for fact in (a, b) if fact for step, _ in fact.changes)})
-        since = next((step for step in steps if value_at(a, step) != value_at(b, step)), None)
-        if since is not None:
-            yield Change(name, (baseline, candidate), since)
+        plain_id = _without_rank(fact_id, baseline, candidate)
+        family, _, name = plain_id.partition(".")
+        changes.append(
+            ChangedFact(
+                fact_id,
+                family,
+                name,
+                describe(plain_id, old, new),
+                values=(_value_at(old, since), _value_at(new, since)),
+                since=since,
+                unknown=any(fact and fact.value is None for fact in (old, new)),
+                edit=_edit(fact_id, name, baseline, candidate),
+            )
+        )
+    return changes
+
+
+def _first_differing_step(old: Fact | None, new: Fact | None) -> int | None:
+    if old is None or new is None:
+        return 0
+    if (old.value, old.changes) == (new.value, new.changes):
+        return None
+    steps = {0, *(step for step, _ in old.changes + new.changes)}
+    return min((step for step in steps if _value_at(old, step) != _value_at(new, step)), default=None)
+
+
+def _value_at(fact: Fact | None, step: int) -> str | None:
+    if fact is None:
+        return None
+    for since, value in reversed(fact.changes):
+        if since <= step:
+            return value
+    if fact.value is None:
+        return f"unknown: {fact.unknown}"
+    return fact.value
+
+
+def _without_rank(fact_id: str, baseline: Record, candidate: Record) -> str:
+    plain_id, at, key = fact_id.rpartition("@")
+    if at and (key in baseline.traces or key in candidate.traces):
+        return plain_id
+    return fact_id
+
+
+def _edit(fact_id: str, path: str, baseline: Record, candidate: Record) -> FileEdit | None:
+    old, new = baseline.facts.get(fact_id), candidate.facts.get(fact_id)
+    if old is None or new is None:
+        return None
+    before, after = baseline.kept_file(old), candidate.kept_file(new)
+    if before is None or after is None:
+        return None
+    quotable = all(fact.detail["kept"].startswith(f"{SHARED_FILES}/") for fact in (old, new))
+    return FileEdit(path, before, after, quotable)
+
+
+def _numbers_in(value: str | None) -> list[float]:
+    return [float(text) for text in _NUMBER.findall((value or "")[:_SEARCHED_LENGTH])]

@@ -1,88 +1,185 @@
-"""What changed inside a file that both runs kept."""
+"""What changed inside a file that both runs kept. A file may hold anything, so every job here has a limit."""
 
 from __future__ import annotations
 
-import codecs
+import ast
 import configparser
 import json
 import tomllib
+import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from difflib import unified_diff
+from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import PurePath
 from typing import NamedTuple
 
+from reprotrack.errors import swallowed
+
+_CONTEXT_LINES = 2
 _DIFF_LINES = 400
 _LINE_LENGTH = 400
 _MATCHED_LINES = 4_000  # between the first and the last change; matching is quadratic at worst
-_PARSED_BYTES = 256 << 10
+_PARSED_CONFIG_LENGTH = 256 << 10
+_PARSED_SOURCE_BYTES = 512 << 10
 _KEYS = 20_000
+_YAML_ALIASES = 16  # in a file with merges: merges of merges grow exponentially inside the loader
+
+Key = tuple[str, ...]
 
 
 class KeyChange(NamedTuple):
-    key: tuple[str, ...]
-    baseline: str | None
+    key: str  # with dots between its levels
+    baseline: str | None  # as JSON
     candidate: str | None
 
 
-def decode(content: bytes) -> str | None:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return None if "\0" in text else text
+@dataclass(frozen=True)
+class FileEdit:
+    """Both runs' copies of a file. A copy that is not UTF-8 has no lines or keys."""
 
+    path: str
+    baseline: bytes
+    candidate: bytes
+    quotable: bool  # source and config are. Data stays on its machine, so it stays out of reports too
 
-def _equal_run(a: list[str], b: list[str]) -> int:
-    return next((at for at, (x, y) in enumerate(zip_longest(a, b)) if x != y), len(a))
+    @cached_property
+    def diff(self) -> tuple[str, ...]:
+        """A unified diff without its two header lines."""
+        if not self.quotable or not self._texts:
+            return ()
+        return _diff(*(text.splitlines() for text in self._texts))
 
-
-def changed_lines(before: str, after: str) -> tuple[str, ...]:
-    a, b = before.splitlines(), after.splitlines()
-    head = _equal_run(a, b)
-    tail = _equal_run(a[head:][::-1], b[head:][::-1])
-    if max(len(a), len(b)) - head - tail > _MATCHED_LINES:
-        return (f"@@ too many changes to list, from line {head + 1} on @@",)
-    # Lines outside the changed stretch are replaced by unique ones, which keeps their numbers and matches at once.
-    for lines in (a, b):
-        lines[: max(0, head - 2)] = map("\n{}".format, range(max(0, head - 2)))
-        del lines[len(lines) - max(0, tail - 2) :]
-    found = [line[:_LINE_LENGTH] for line in islice(unified_diff(a, b, lineterm="", n=2), 2, _DIFF_LINES + 3)]
-    return (*found[:_DIFF_LINES], "@@ and more @@") if len(found) > _DIFF_LINES else tuple(found)
-
-
-def row_summary(before: str, after: str) -> str:
-    """Says where a data file changed without quoting it, since a report may be shared and the data may not."""
-    a, b = before.splitlines(), after.splitlines()
-    if a == b:
-        return "only its line endings or encoding changed"
-    if len(a) != len(b):
-        return f"it has {len(b):,} lines in place of {len(a):,}, the first change in line {_equal_run(a, b) + 1:,}"
-    if sorted(a) == sorted(b):
-        return "its lines are in another order"
-    changed = sum(x != y for x, y in zip(a, b, strict=True))
-    return f"{changed:,} of its {len(a):,} lines changed, first line {_equal_run(a, b) + 1:,}"
-
-
-def _load(suffix: str, text: str) -> object:
-    if suffix == ".json":
-        return json.loads(text)
-    if suffix in (".yaml", ".yml"):
-        import yaml
-
-        if "<<" in text and text.count("*") > 16:
-            return None  # merges of merges grow exponentially inside the loader
-        try:
-            return yaml.safe_load(text)
-        except yaml.YAMLError:
+    @cached_property
+    def summary(self) -> str | None:
+        """Where a data file changed, without quoting it."""
+        if self.quotable or not self._texts:
             return None
-    if suffix == ".toml":
-        return tomllib.loads(text)
-    parser = configparser.RawConfigParser(default_section="\0")
-    parser.optionxform = str  # type: ignore[assignment,method-assign]
-    parser.read_string(f"[\n{text}".replace("[", "[.]", 1))
-    return {**parser["."], **{name: dict(parser[name]) for name in parser.sections() if name != "."}}
+        return _summary(*(text.splitlines() for text in self._texts))
+
+    @cached_property
+    def changed_keys(self) -> tuple[KeyChange, ...]:
+        if not self._configs:
+            return ()
+        before, after = self._configs
+        changed = [key for key in before | after if before.get(key) != after.get(key)]
+        return tuple(KeyChange(".".join(key), before.get(key), after.get(key)) for key in changed)
+
+    @property
+    def same_config(self) -> bool:
+        """Whether both copies give the same keys, in the same order, the same values."""
+        if not self._configs or self.baseline == self.candidate:  # equal copies do not show what changed
+            return False
+        before, after = self._configs
+        return list(before.items()) == list(after.items())
+
+    def same_python(self, *, ignoring_docstrings: bool = False) -> bool:
+        """Whether both copies are Python with one syntax tree."""
+        if not self.path.endswith(".py") or self.baseline == self.candidate:
+            return False
+        before = _syntax(self.baseline, ignoring_docstrings)
+        return before is not None and before == _syntax(self.candidate, ignoring_docstrings)
+
+    @cached_property
+    def _texts(self) -> tuple[str, str] | None:
+        try:
+            return self.baseline.decode("utf-8-sig"), self.candidate.decode("utf-8-sig")
+        except UnicodeDecodeError:  # routine: checkpoints and other binary files are kept too
+            return None
+
+    @cached_property
+    def _configs(self) -> tuple[dict[Key, str], dict[Key, str]] | None:
+        if not self.quotable or not self._texts:
+            return None
+        suffix = PurePath(self.path).suffix.lower()
+        before, after = (_read_config(suffix, text) for text in self._texts)
+        if not before or not after:
+            return None
+        return before, after
 
 
-def _leaves(value: object, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+def _common_start(before: list[str], after: list[str]) -> int:
+    """The number of lines before the first that differs."""
+    for number, (old, new) in enumerate(zip_longest(before, after)):
+        if old != new:
+            return number
+    return len(before)
+
+
+def _diff(before: list[str], after: list[str]) -> tuple[str, ...]:
+    head = _common_start(before, after)
+    tail = _common_start(before[head:][::-1], after[head:][::-1])
+    if max(len(before), len(after)) - head - tail > _MATCHED_LINES:
+        return (f"@@ too many changes to list, from line {head + 1} on @@",)
+    # Only the changed stretch is worth matching. The lines after it go, and those before it become unique
+    # stand-ins, which match at once and keep the line numbers right.
+    stand_ins = [f"\n{number}" for number in range(head - _CONTEXT_LINES)]
+    dropped = max(0, tail - _CONTEXT_LINES)
+    before, after = (stand_ins + lines[len(stand_ins) : len(lines) - dropped] for lines in (before, after))
+    without_header = islice(unified_diff(before, after, lineterm="", n=_CONTEXT_LINES), 2, None)
+    lines = [line[:_LINE_LENGTH] for line in islice(without_header, _DIFF_LINES + 1)]
+    if len(lines) > _DIFF_LINES:
+        lines[-1] = "@@ and more @@"
+    return tuple(lines)
+
+
+def _summary(before: list[str], after: list[str]) -> str:
+    if before == after:
+        return "only its line endings or encoding changed"
+    first = _common_start(before, after) + 1
+    if len(before) != len(after):
+        return f"it has {len(after):,} lines in place of {len(before):,}, the first change in line {first:,}"
+    if sorted(before) == sorted(after):
+        return "its lines are in another order"
+    changed = sum(old != new for old, new in zip(before, after, strict=True))
+    return f"{changed:,} of its {len(before):,} lines changed, first line {first:,}"
+
+
+def _syntax(source: bytes, ignoring_docstrings: bool) -> str | None:
+    """The syntax tree as text. It holds the type comments, since TorchScript reads them."""
+    if len(source) > _PARSED_SOURCE_BYTES:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of the user's invalid escapes, for instance
+            tree = ast.parse(source, type_comments=True)
+        if ignoring_docstrings:
+            _remove_docstrings(tree)
+        return ast.dump(tree)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        swallowed(error)
+        return None
+
+
+def _remove_docstrings(tree: ast.Module) -> None:
+    documented = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+    for node in ast.walk(tree):
+        if isinstance(node, documented) and ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
+
+
+def _read_config(suffix: str, text: str) -> dict[Key, str]:
+    """A config file's values by nested key, in the file's order. Empty if it cannot be read whole."""
+    parse = _PARSERS.get(suffix)
+    if parse is None or len(text) > _PARSED_CONFIG_LENGTH:
+        return {}
+    try:
+        tree = parse(text)
+        if not isinstance(tree, dict) or not tree:
+            return {}
+        leaves = list(islice(_leaves(tree, ()), _KEYS))
+    except Exception as error:  # each parser has errors of its own, and YAML's constructors let others through
+        swallowed(error)
+        return {}
+    values = dict(leaves)
+    # Two keys can read alike, as YAML's 1 and "1" do, and one would then hide a change in the other.
+    if len(leaves) == _KEYS or len(values) < len(leaves):
+        return {}
+    return values
+
+
+def _leaves(value: object, key: Key) -> Iterator[tuple[Key, str]]:
+    """A list of plain values, such as Adam's betas, counts as one value."""
     if isinstance(value, dict) and value:
         for name, item in value.items():
             yield from _leaves(item, (*key, str(name)))
@@ -93,15 +190,27 @@ def _leaves(value: object, key: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
         yield key, json.dumps(value, default=str, ensure_ascii=False)
 
 
-def read_keys(path: str, text: str) -> dict[tuple[str, ...], str] | None:
-    """A config file's values by nested key, in the file's order; None if it is not one that we can read."""
-    try:
-        tree = _load(PurePath(path).suffix.lower(), text) if len(text) <= _PARSED_BYTES else None
-        leaves = list(islice(_leaves(tree, ()), _KEYS)) if isinstance(tree, dict) and tree else []
-    except (ValueError, TypeError, RecursionError, ImportError, configparser.Error):
+def _parse_yaml(text: str) -> object:
+    import yaml  # slow to import, and most comparisons have no YAML file
+
+    if "<<" in text and text.count("*") > _YAML_ALIASES:
         return None
-    return dict(leaves) if 0 < len(leaves) < _KEYS else None
+    return yaml.safe_load(text)
 
 
-def changed_keys(a: dict[tuple[str, ...], str], b: dict[tuple[str, ...], str]) -> tuple[KeyChange, ...]:
-    return tuple(KeyChange(key, a.get(key), b.get(key)) for key in {**a, **b} if a.get(key) != b.get(key))
+def _parse_ini(text: str) -> object:
+    # [DEFAULT] is made a section like any other, and the lines before the first section get one of their own.
+    parser = configparser.RawConfigParser(default_section="\0")
+    parser.optionxform = str  # type: ignore[assignment,method-assign]  # keeps the case of keys
+    parser.read_string(f"[.]\n{text}")
+    sections = {name: dict(parser[name]) for name in parser.sections()}
+    top_level = sections.pop(".")
+    return {**top_level, **sections}
+
+
+_PARSERS = {
+    ".json": json.loads,
+    ".toml": tomllib.loads,
+    **dict.fromkeys((".yaml", ".yml"), _parse_yaml),
+    **dict.fromkeys((".ini", ".cfg", ".conf", ".gin", ".args", ".properties"), _parse_ini),
+}

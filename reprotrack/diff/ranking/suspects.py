@@ -1,74 +1,135 @@
-"""Orders the differing facts, with each root before its echoes."""
+"""Puts the scored facts in order, each root before its echoes.
+
+An echo is a fact that follows from another, its root: `--tf32` sets `backend.tf32.matmul`. The root is what the user
+can change back, so it comes first. The echo is often what the traces point to, so the root takes over its score.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from enum import IntEnum
 
-from reprotrack.diff.ranking.changes import Change, find_changes
-from reprotrack.diff.ranking.coincidence import same_change
+from reprotrack.diff.ranking.changes import LISTED_KEYS, ChangedFact, find_changes
 from reprotrack.diff.ranking.evidence import Evidence
-from reprotrack.diff.ranking.reading import Reader
-from reprotrack.diff.ranking.roles import words_of
-from reprotrack.diff.ranking.weighing import ACTS_THROUGH, Scales, Weight
+from reprotrack.diff.ranking.roles import words_in
+from reprotrack.diff.ranking.rules import Score, score
+from reprotrack.facts.table import Role
 from reprotrack.results.comparison import Suspect
 from reprotrack.schema.record import Record
 
-_LINKED = 60  # the best this many are searched for roots and echoes
-_SETTERS = ("arg", "config", "env", "file", "code", "module", "launcher")
+_LINKED = 60  # only so many of the best are searched for roots and echoes
+_ROOT_FACTOR = 1.1  # of two equal suspects, the one that was seen to have an effect leads
+_ECHO_FACTOR = 0.5
+# Too many facts have these values for it to mean anything that two share them.
+_SWITCH_VALUES = frozenset({"true", "false", "0", "1", "none", "null", ""})
+_SWITCHED = frozenset({(0, 1), (1, 0)})
+
+
+class Link(IntEnum):
+    """The signs that one fact set another, from the weakest to the surest."""
+
+    NONE = 0
+    POSSIBLE = 1  # nothing links them, but the root could set anything, as code or an option of unknown role can
+    SAME_ROLE = 2
+    SAME_WORD = 3
+    SAME_VALUES = 4
+    KNOWN = 5  # from the table of facts
 
 
 def unranked(baseline: Record, candidate: Record) -> tuple[Suspect, ...]:
     """The differing facts of runs that did not diverge."""
-    changes = sorted(find_changes(baseline, candidate), key=lambda change: -change.kind.prior)
-    return tuple(change.suspect("it changed no digest that was compared") for change in changes)
-
-
-def _link(root: Change, root_weight: Weight, echo: Change, echo_weight: Weight) -> int:
-    """How surely the root set the echo, from 0 (no sign of it) to 4."""
-    if echo.base_id.startswith(ACTS_THROUGH.get(root.base_id, "\0")):
-        return 4
-    if root.family not in _SETTERS or (root.family == "env" and root.kind.kernel):
-        return 0
-    if any(same_change(values, echo.values) for values in root_weight.values):
-        return 3
-    if echo.family == "file" and echo.one_sided and any(value and value.endswith(echo.name) for value in root.values):
-        return 3
-    name = echo.name.rpartition(".")[2] if echo.base_id.startswith("observed.optimizer.") else echo.name
-    if words_of([name]) & root_weight.words:
-        return 2
-    return 1 if root_weight.roles & echo_weight.roles else 0
+    no_effect = Score(0, "it changed no digest that was compared")
+    return tuple(_suspect(change, no_effect) for change in _by_prior(find_changes(baseline, candidate)))
 
 
 def rank(baseline: Record, candidate: Record, evidence: Evidence) -> tuple[tuple[Suspect, ...], tuple[Suspect, ...]]:
     """The suspects, most likely first, and the differences that were folded away."""
-    changes = list(find_changes(baseline, candidate))
-    scales = Scales(evidence, Reader(baseline, candidate), changes)
-    weights = {change: scales.weigh(change) for change in changes}
-    live = sorted((change for change in changes if weights[change].score), key=lambda change: -weights[change].score)
+    changes = find_changes(baseline, candidate)
+    scores = {change: score(change, evidence) for change in changes}
+    folded = _by_prior([change for change in changes if not scores[change].value])
+    suspected = [change for change in changes if scores[change].value]
+    suspected.sort(key=lambda change: -scores[change].value)
 
-    roots: dict[Change, Change] = {}
-    lifted: dict[Change, Weight] = {}
-    for echo in (change for change in live[:_LINKED] if change.kind.echo):
-        links = {root: _link(root, weights[root], echo, weights[echo]) for root in live[:_LINKED] if not root.kind.echo}
-        root = max(links, key=lambda root: (links[root], weights[root].score), default=None)
-        if root and links[root]:
-            roots[echo] = root
-            own, effect = weights[root], weights[echo]
-            if root not in lifted:  # echoes come best first, and one is enough
-                score = max(own.score, effect.score) + 0.05 * links[root] * effect.score
-                lifted[root] = replace(own, score=score)
-    weights |= lifted
+    roots = _find_roots(suspected[:_LINKED])
+    final = dict(scores)
+    for echo, (root, link) in roots.items():
+        likelihood = "possibly" if link == Link.POSSIBLE else "probably"
+        final[echo] = Score(scores[echo].value * _ECHO_FACTOR, f"{likelihood} an effect of {root.id}")
+        if final[root] is scores[root]:  # its best echo comes first
+            final[root] = _with_echo(scores[root], scores[echo], f"it {likelihood} changed {echo.id}")
 
-    suspects = [
-        change.suspect(
-            f"probably an effect of {roots[change].id}" if change in roots else weights[change].reason,
-            weights[change].score * (0.5 if change in roots else 1),
-            roots[change].id if change in roots else None,
-        )
-        for change in live
-    ]
-    idle = sorted((change for change in changes if not weights[change].score), key=lambda change: -change.kind.prior)
-    return (
-        tuple(sorted(suspects, key=lambda suspect: -suspect.score)),
-        tuple(change.suspect(weights[change].reason) for change in idle),
-    )
+    root_ids = {echo: root.id for echo, (root, _) in roots.items()}
+    suspects = [_suspect(change, final[change], root_ids.get(change)) for change in suspected]
+    suspects.sort(key=lambda suspect: -suspect.score)
+    return tuple(suspects), tuple(_suspect(change, scores[change]) for change in folded)
+
+
+def _with_echo(root: Score, echo: Score, effect: str) -> Score:
+    if echo.value > root.value:
+        return Score(echo.value * _ROOT_FACTOR, effect)
+    return Score(root.value * _ROOT_FACTOR, root.reason)
+
+
+def _by_prior(changes: list[ChangedFact]) -> list[ChangedFact]:
+    return sorted(changes, key=lambda change: -change.kind.prior)
+
+
+def _suspect(change: ChangedFact, scored: Score, echo_of: str | None = None) -> Suspect:
+    keys = change.edit.changed_keys[:LISTED_KEYS] if change.edit else ()
+    lines = change.edit.diff if change.edit else ()
+    return Suspect(change.id, change.kind.category, *change.values, scored.reason, scored.value, echo_of, keys, lines)
+
+
+def _find_roots(best_first: list[ChangedFact]) -> dict[ChangedFact, tuple[ChangedFact, Link]]:
+    """For each echo the root with the surest link, and of several such the best."""
+    roots = {}
+    for echo in best_first:
+        if not echo.kind.echo:
+            continue
+        links = [(root, _link(root, echo)) for root in best_first if not root.kind.echo]
+        surest = max(links, key=lambda found: found[1], default=None)
+        if surest and surest[1] != Link.NONE:
+            roots[echo] = surest
+    return roots
+
+
+def _link(root: ChangedFact, echo: ChangedFact) -> Link:
+    if root.kind.acts_through and echo.plain_id.startswith(root.kind.acts_through):
+        return Link.KNOWN
+    if root.plain_id == "package.torch" and echo.family == "backend":
+        return Link.POSSIBLE  # releases differ in their defaults
+    if not root.named_by_user:
+        return Link.NONE
+    return max(_link_from_user(part, echo) for part in root.keys or (root,))
+
+
+def _link_from_user(root: ChangedFact, echo: ChangedFact) -> Link:
+    """`root` is an option, a variable, a file or a key of the user's."""
+    if _changed_alike(root, echo):
+        return Link.SAME_VALUES
+    name = echo.name
+    if echo.plain_id.startswith("observed.optimizer."):
+        name = name.rpartition(".")[2]  # the option alone: all of them share the optimizer's name
+    if words_in(root.name) & words_in(name):
+        return Link.SAME_WORD
+    if root.roles & echo.roles:
+        return Link.SAME_ROLE
+    could_set_anything = not root.roles or (root.family == "code" and Role.REPORTING not in root.roles)
+    if could_set_anything and echo.family != "cpu":
+        return Link.POSSIBLE
+    return Link.NONE
+
+
+def _changed_alike(root: ChangedFact, echo: ChangedFact) -> bool:
+    """Whether both went from and to the same values, or the root names a file that one run alone read."""
+    if echo.family == "file" and None in echo.values:
+        return any(value and value.endswith(echo.name) for value in root.values)
+    # A variable that one run lacks has a default in the script, so only the other run's value can be compared.
+    pairs = [(_bare(own), _bare(other)) for own, other in zip(root.values, echo.values, strict=True) if own is not None]
+    if all(own == other for own, other in pairs) and any(own not in _SWITCH_VALUES for own, _ in pairs):
+        return True
+    shared = set(root.changed_numbers) & set(echo.changed_numbers)
+    return bool(shared - _SWITCHED)
+
+
+def _bare(value: str | None) -> str:
+    return (value or "").strip("\"'").lower()
