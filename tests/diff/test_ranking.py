@@ -275,24 +275,23 @@ def test_every_rule_has_a_case(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("runs", "cause"),
+    ("runs", "leaders"),
     [
-        (parting_at(INIT), "arg.seed"),
-        (parting_at(INPUT), "arg.shuffle"),
-        (GROSS, "arg.activation"),
-        (parting_at(LOSS), "arg.smoothing"),
-        (parting_at(GRADIENT), "arg.clip"),
-        (parting_at(PARAMETER), "arg.momentum"),
-        (with_sites(parting_at(PARAMETER, nudged), OPTIONS, values(1), values(2)), "arg.momentum"),
-        (parting_at(GRADIENT, nudged), "arg.threads"),
+        (parting_at(INIT), ["arg.activation", "arg.seed"]),
+        (parting_at(INPUT), ["arg.shuffle"]),
+        (GROSS, ["arg.activation"]),
+        (parting_at(LOSS), ["arg.smoothing"]),
+        (parting_at(GRADIENT), ["arg.clip"]),
+        (parting_at(PARAMETER), ["arg.momentum"]),
+        (with_sites(parting_at(PARAMETER, nudged), OPTIONS, values(1), values(2)), ["arg.momentum"]),
+        (parting_at(GRADIENT, nudged), ["arg.threads"]),
     ],
 )
-def test_the_place_of_the_first_difference_picks_among_options(runs, cause):
+def test_the_place_of_the_first_difference_picks_among_options(runs, leaders):
     names = ["seed", "shuffle", "activation", "smoothing", "clip", "momentum", "threads", "log_every", "x", "outdir"]
     result = ranked(runs, {f"arg.{name}": AB for name in names})
-    first, *others = result.suspects
-    assert cause in [suspect.id for suspect in (first, *others) if suspect.score == first.score]
-    assert (others[-1].id, ids(result.folded)) == ("arg.log_every", ["arg.outdir"])
+    assert [suspect.id for suspect in result.suspects if suspect.score == result.suspects[0].score] == leaders
+    assert (result.suspects[-1].id, ids(result.folded)) == ("arg.log_every", ["arg.outdir"])
 
 
 @pytest.mark.parametrize(
@@ -313,7 +312,7 @@ def test_with_every_difference_folded_the_answer_suggests_nondeterminism():
     a, b = records(ROUNDED, {"lib.cublas": AB, "host.name": AB})
     answer = reprotrack_json("compare", a.folder, b.folder)
     assert (answer["suspects"], [item["id"] for item in answer["folded"]]) == ([], ["lib.cublas", "host.name"])
-    assert "nondeterminism" in reprotrack("compare", a.folder, b.folder, check=False).stdout
+    assert "nondeterminism" in reprotrack("compare", a.folder, b.folder, code=1).stdout
 
 
 def test_a_setting_is_shown_with_its_values_at_the_step_at_which_it_changed():
@@ -401,7 +400,7 @@ def test_a_source_edit_is_shown():
     a, b = records(GROSS, {"code.a.py": ("def act(x):\n    return relu(x)\n", "def act(x):\n    return gelu(x)\n")})
     (suspect,) = reprotrack_json("compare", a.folder, b.folder)["suspects"]
     assert suspect["lines"] == ["@@ -1,2 +1,2 @@", " def act(x):", "-    return relu(x)", "+    return gelu(x)"]
-    assert "+    return gelu(x)" in reprotrack("compare", a.folder, b.folder, check=False).stdout
+    assert "+    return gelu(x)" in reprotrack("compare", a.folder, b.folder, code=1).stdout
 
 
 def test_changed_lines_keep_their_numbers_in_a_long_file():

@@ -67,7 +67,7 @@ def test_the_environment_hash_is_the_one_that_is_stored_in_mlflow():
         *(variable(name, "script") for name in ("RUN_NAME", "OUT_DIR", "TICKET", "WANDB_MODE")),
         variable("SHELL_LEVEL", "nobody"),
     ]
-    assert environment_hash(hashed) == environment_hash(hashed + left_out) == "GOLDEN"
+    assert environment_hash(hashed) == environment_hash(hashed + left_out) == "98709b5c9cb6df07"
 
 
 def test_key_facts_leave_out_what_the_script_did_not_choose():

@@ -4,12 +4,12 @@ A rule applies if the records show its symptom (see `evidence`) and the fact mee
 Say that `--momentum` and `--dropout` both changed, and the parameters differ first. Each has an argument's prior, 0.7.
 The rule for UPDATE applies to the first alone, so they score 3.5 and 0.7.
 
-The factors are judgements. A fact that fits where the runs part gets 5, one that could fit gets 2 or 3, one of which nothing
-is known gets 2, and one that is about something else stays at 1. A factor of 0 folds the fact away, so it needs more
-than a guess at what the script does.
+The factors are judgements. A fact that fits where the runs part gets 5, and one that could fit gets 2 or 3. One of
+which nothing is known gets 2, and one that is about something else stays at 1. A factor of 0 folds the fact away, so it
+needs more than a guess at what the script does.
 
-To add a rule, add its line here, a case to tests/diff/test_ranking.py and a row to docs/suspects.md. Its reason must
-say no more than its symptom and condition show. It may name `{change}`, `{first}` and `{rate}`.
+To add a rule, add its line here and a case to tests/diff/test_ranking.py. Its reason must say no more than its symptom
+and condition show. It may name `{change}`, `{first}` and `{rate}`.
 """
 
 from __future__ import annotations

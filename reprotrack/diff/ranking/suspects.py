@@ -95,7 +95,7 @@ def _find_roots(best_first: list[ChangedFact]) -> dict[ChangedFact, tuple[Change
 def _link(root: ChangedFact, echo: ChangedFact) -> Link:
     if root.kind.acts_through and echo.plain_id.startswith(root.kind.acts_through):
         return Link.KNOWN
-    if root.plain_id == "package.torch" and echo.family == "backend":
+    if root.plain_id == "package.torch" and echo.family == "backend" and echo.since == 0:
         return Link.POSSIBLE  # releases differ in their defaults
     if not root.named_by_user:
         return Link.NONE
