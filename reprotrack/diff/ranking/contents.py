@@ -7,7 +7,7 @@ import configparser
 import json
 import tomllib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cached_property
@@ -208,7 +208,7 @@ def _parse_ini(text: str) -> object:
     return {**top_level, **sections}
 
 
-_PARSERS = {
+_PARSERS: dict[str, Callable[[str], object]] = {
     ".json": json.loads,
     ".toml": tomllib.loads,
     **dict.fromkeys((".yaml", ".yml"), _parse_yaml),
