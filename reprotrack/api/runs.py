@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,10 +57,12 @@ def warn(line: str) -> None:
     warnings.warn(line, stacklevel=2)
 
 
-def open_run(ref: Ref) -> Record:
+def open_run(ref: Ref, tell: Callable[[str], None] = warn) -> Record:
     if not isinstance(ref, str | os.PathLike):
         raise ReprotrackError(f"{ref!r} is not a run. Pass a folder, a name or an id, as text.", "not-a-run")
-    return resolve(ref if isinstance(ref, str) else Path(ref), tell=warn)
+    if not isinstance(ref, str):  # only text can be a name or an id
+        ref = Path(ref)
+    return resolve(ref, tell=tell)
 
 
 def load(run: Ref) -> Run:

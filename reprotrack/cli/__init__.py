@@ -8,6 +8,7 @@ import sys
 import click
 
 from reprotrack import __version__
+from reprotrack.cli.output import BAD_INPUT, tell
 from reprotrack.errors import ReprotrackError, debugging
 
 # Each name is a module of this package with a click command called `command`.
@@ -26,9 +27,10 @@ COMMANDS = {
     "soak": "Stress a device and check every bit.",
     "ops": "Compare operations across frameworks.",
 }
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
-class _Commands(click.Group):
+class _LazyCommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -36,8 +38,10 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             from difflib import get_close_matches
 
-            hint = "".join(f' Did you mean "{name}"?' for name in get_close_matches(cmd_name, COMMANDS, 1))
-            ctx.fail(f'no command named "{cmd_name}".{hint}')
+            message = f'no command named "{cmd_name}".'
+            if close := get_close_matches(cmd_name, COMMANDS, 1):
+                message += f' Did you mean "{close[0]}"?'
+            ctx.fail(message)
         return importlib.import_module(f"{__name__}.{cmd_name}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -45,7 +49,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="reprotrack")
 def _group() -> None:
     """Find whether, where, by how much and why two PyTorch runs differ.
@@ -55,8 +59,6 @@ def _group() -> None:
 
 
 def _fail(message: str) -> int:
-    from reprotrack.cli.output import BAD_INPUT, tell
-
     tell(f"error: {message}")
     return BAD_INPUT
 
@@ -67,9 +69,9 @@ def exit_code_of(arguments: list[str]) -> int:
         return _group.main(arguments, prog_name="reprotrack", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
-        return 2
+        return BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
-        return 130
+        return _INTERRUPTED
     except ReprotrackError as error:
         return _fail(str(error))
     except Exception as error:

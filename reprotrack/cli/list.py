@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import click
 
+from reprotrack.api.inspecting import newest_runs
 from reprotrack.cli.output import PASSED, answer, answer_json, json_option, tell
-from reprotrack.report.runs import runs_json, runs_text
-from reprotrack.store.refs import list_runs
-from reprotrack.store.search import search_runs
+from reprotrack.report.runs import runs_text
 
 _SHOWN = 30
 
@@ -20,17 +19,13 @@ _SHOWN = 30
 @json_option
 def command(limit: int | None, local: bool, experiment: str | None, query: str | None, as_json: bool) -> int:
     """List the runs on this machine and in MLflow, newest last. --json lists all unless given --limit."""
-    wanted = limit or None if limit is not None or as_json else _SHOWN
-    fetched = wanted and wanted + 1  # to tell whether there are more
-    if experiment is None and query is None:
-        runs = list_runs(tell=tell, ask_store=not local, limit=fetched)
-    elif local:
+    if local and (experiment is not None or query is not None):
         raise click.UsageError("--experiment and --filter ask MLflow, so they cannot go with --local.")
-    else:
-        runs = search_runs(experiment=experiment, filter=query, limit=fetched)
-    shown = runs[-wanted:] if wanted else runs
+    if limit is None and not as_json:
+        limit = _SHOWN
+    listing = newest_runs(limit or None, local=local, experiment=experiment, query=query, tell=tell)
     if as_json:
-        answer_json(runs_json(shown))
+        answer_json(listing)
     else:
-        answer(runs_text(shown, more=len(shown) < len(runs)))
+        answer(runs_text(listing))
     return PASSED

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import click
 
-from reprotrack.report.plain import strict_json
 from reprotrack.text import printable
 
 PASSED, FAILED, BAD_INPUT, INCONCLUSIVE = 0, 1, 2, 3
@@ -18,6 +17,8 @@ def answer(text: str) -> None:
 
 
 def answer_json(result: object) -> None:
+    from reprotrack.report.plain import strict_json  # `--help` should not wait for msgspec
+
     click.echo(strict_json(result))
 
 

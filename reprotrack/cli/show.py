@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
+from reprotrack.api.inspecting import shown_run
 from reprotrack.cli.output import PASSED, answer, answer_json, json_option, tell
-from reprotrack.diff.replicas import replica_mismatch
-from reprotrack.report.runs import run_json, run_text
+from reprotrack.report.runs import run_text
 from reprotrack.store.links import link_lines
 from reprotrack.store.refs import resolve
 
@@ -17,10 +17,9 @@ from reprotrack.store.refs import resolve
 @json_option
 def command(ref: str, everything: bool, as_json: bool) -> int:
     """Show one run: how it ran and ended, what was recorded, and whether its replicas agree."""
-    record = resolve(ref, tell=tell)
-    mismatch = replica_mismatch(record)
+    run = shown_run(resolve(ref, tell=tell))
     if as_json:
-        answer_json(run_json(record, mismatch))
+        answer_json(run)
     else:
-        answer("\n".join([run_text(record, mismatch, everything=everything), *link_lines(record.folder)]))
+        answer("\n".join([run_text(run, everything=everything), *link_lines(run.path)]))
     return PASSED

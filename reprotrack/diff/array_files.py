@@ -3,96 +3,118 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from reprotrack.diff.arrays import LONE_ARRAY, Array, read_arrays
-from reprotrack.diff.verdict import Judgement, tolerance_problem
+from reprotrack.diff.verdict import TOLERATED, Ruling, tolerance_problem
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.digest import digest_bytes
-from reprotrack.numerics.dtypes import DTYPES
-from reprotrack.numerics.ulp import difference, to_float64
-from reprotrack.results.comparison import Comparison, Divergence, Gap, Location, Measurement, Side, Subject
+from reprotrack.numerics.dtypes import have_distance
+from reprotrack.numerics.ulp import difference, holds_nan
+from reprotrack.results.comparison import Comparison, Divergence, Gap, Location, Measurement, Subject
 from reprotrack.schema.run import Note
 
-_PIECE = 1 << 22  # bytes searched for NaN at a time
+Arrays = dict[str, Array]
 
 
 def compare_array_files(
-    baseline: str | os.PathLike[str], candidate: str | os.PathLike[str], *, tolerance: Tolerance | None = None
+    baseline_path: str | os.PathLike[str], candidate_path: str | os.PathLike[str], *, tolerance: Tolerance | None = None
 ) -> Comparison:
     if tolerance == Tolerance():
         tolerance = None
-    a, b = read_arrays(baseline), read_arrays(candidate)
-    if len(a) == len(b) == 1 and LONE_ARRAY in (*a, *b):  # a .npy file has no name to match
-        name = next((name for name in (*a, *b) if name != LONE_ARRAY), LONE_ARRAY)
-        a, b = ({name: next(iter(side.values()))} for side in (a, b))
-    shared = [name for name in a if name in b]
-    differing = {
-        name: _measure(name, a[name], b[name], tolerance)
-        for name in shared
-        if a[name].form != b[name].form or not np.array_equal(a[name].data, b[name].data)
-    }
-    alone: dict[Side, list[str]] = {
-        "baseline": [name for name in a if name not in b],
-        "candidate": [name for name in b if name not in a],
-    }
-    gaps = tuple(Gap(side, _location(names[0]), len(names)) for side, names in alone.items() if names)
-    judgement = _judge(list(differing.values()), gaps, sum(a[name].data.size for name in shared), tolerance)
-    first = None
-    for name, site in list(differing.items())[:1]:
-        digests = [digest_bytes(side.data.data, side.dtype, side.shape) for side in (a[name], b[name])]
-        first = Divergence(**vars(site), baseline_digest=digests[0], candidate_digest=digests[1])
-    nan = next((name for name in shared if name not in differing and _holds_nan(a[name])), None)
+    baseline, candidate = _named_alike(read_arrays(baseline_path), read_arrays(candidate_path))
+    equal: Arrays = {}
+    differing = []
+    for name, array in baseline.items():
+        if name not in candidate:
+            continue
+        if array.form == candidate[name].form and np.array_equal(array.data, candidate[name].data):
+            equal[name] = array
+        else:
+            differing.append(_measure(name, array, candidate[name], tolerance))
+    gaps = tuple(_gaps(baseline, candidate))
+    has_values = any(array.data.size for name, array in baseline.items() if name in candidate)
+    ruling = _judge(differing, gaps, tolerance, has_values=has_values)
     return Comparison(
-        _subject(baseline),
-        _subject(candidate),
-        judgement.verdict,
-        judgement.reason,
-        first_divergence=first,
-        differing_sites=tuple(differing.values()),
-        beyond_tolerance=judgement.beyond,
+        _subject(baseline_path),
+        _subject(candidate_path),
+        ruling.verdict,
+        ruling.reason,
+        first_divergence=_divergence(differing[0], baseline, candidate) if differing else None,
+        differing_sites=tuple(differing),
+        beyond_tolerance=ruling.beyond_tolerance,
         gaps=gaps,
         tolerance=tolerance,
-        notes=(Note("nan", f"{nan} holds NaN in both files, with the same bits."),) if nan else (),
+        notes=_nan_notes(equal),
     )
 
 
+def _named_alike(baseline: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
+    """A .npy file has no name to match, so its array takes the name of the other file's only one."""
+    if len(baseline) == len(candidate) == 1:
+        if LONE_ARRAY in baseline:
+            return dict.fromkeys(candidate, baseline[LONE_ARRAY]), candidate
+        if LONE_ARRAY in candidate:
+            return baseline, dict.fromkeys(baseline, candidate[LONE_ARRAY])
+    return baseline, candidate
+
+
 def _subject(path: str | os.PathLike[str]) -> Subject:
-    return Subject(os.fspath(path), "", str(Path(path).absolute()), 0)
+    return Subject(name=os.fspath(path), id="", folder=str(Path(path).absolute()), steps=0)
 
 
 def _location(name: str) -> Location:
-    return Location("0", 0, "array", name)
+    return Location(trace="0", step=0, phase="array", site=name)
 
 
-def _measure(name: str, a: Array, b: Array, tolerance: Tolerance | None) -> Measurement:
-    kinds = [DTYPES.get(side.dtype) for side in (a, b)]
+def _measure(name: str, baseline: Array, candidate: Array, tolerance: Tolerance | None) -> Measurement:
     found = None
-    if a.shape == b.shape and kinds[0] and kinds[1] and kinds[0].components == kinds[1].components:
-        found = difference(a.data, b.data, a.dtype, candidate_dtype=b.dtype, tolerance=tolerance)
-    return Measurement(**vars(_location(name)), baseline_form=a.form, candidate_form=b.form, difference=found)
+    if baseline.shape == candidate.shape and have_distance(baseline.dtype, candidate.dtype):
+        found = difference(
+            baseline.data, candidate.data, baseline.dtype, candidate_dtype=candidate.dtype, tolerance=tolerance
+        )
+    location = _location(name)
+    return Measurement(**vars(location), baseline_form=baseline.form, candidate_form=candidate.form, difference=found)
 
 
-def _judge(differing: list[Measurement], gaps: tuple[Gap, ...], size: int, tolerance: Tolerance | None) -> Judgement:
-    if differing and not tolerance:
-        return Judgement("diverged", f"first at {differing[0].site}")
+def _divergence(first: Measurement, baseline: Arrays, candidate: Arrays) -> Divergence:
+    def digest(arrays: Arrays) -> int:
+        array = arrays[first.site]
+        return digest_bytes(array.data.data, array.dtype, array.shape)
+
+    return Divergence(**vars(first), baseline_digest=digest(baseline), candidate_digest=digest(candidate))
+
+
+def _gaps(baseline: Arrays, candidate: Arrays) -> Iterator[Gap]:
+    if names := [name for name in baseline if name not in candidate]:
+        yield Gap("baseline", _location(names[0]), len(names))
+    if names := [name for name in candidate if name not in baseline]:
+        yield Gap("candidate", _location(names[0]), len(names))
+
+
+def _judge(
+    differing: Sequence[Measurement], gaps: Sequence[Gap], tolerance: Tolerance | None, *, has_values: bool
+) -> Ruling:
+    if differing and tolerance is None:
+        return Ruling("diverged", f"first at {differing[0].site}")
     for site in differing:
         if problem := tolerance_problem(site):
-            return Judgement("diverged", problem, site)
+            return Ruling("diverged", problem, site)
     if gaps:
         only = "; ".join(f"only the {gap.side} has {gap.first.site}" for gap in gaps)
-        return Judgement("inconclusive", f"the files hold different arrays: {only}")
-    if not size:
-        return Judgement("inconclusive", "the files hold no values")
+        return Ruling("inconclusive", f"the files hold different arrays: {only}")
+    if not has_values:
+        return Ruling("inconclusive", "the files hold no values")
     if differing:
-        return Judgement("within_tolerance", "every differing value was checked and is within the tolerance")
-    return Judgement("identical", "every array has the same dtype, shape and bits")
+        return TOLERATED
+    return Ruling("identical", "every array has the same dtype, shape and bits")
 
 
-def _holds_nan(array: Array) -> bool:
-    if array.dtype not in DTYPES or DTYPES[array.dtype].kind != "float":
-        return False
-    pieces = (array.data[start : start + _PIECE] for start in range(0, array.data.size, _PIECE))
-    return any(np.isnan(to_float64(piece, array.dtype)).any() for piece in pieces)
+def _nan_notes(equal: Arrays) -> tuple[Note, ...]:
+    for name, array in equal.items():
+        if holds_nan(array.data, array.dtype):
+            return (Note("nan", f"{name} holds NaN in both files, with the same bits."),)
+    return ()

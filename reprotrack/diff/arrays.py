@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import stat
 import tokenize
@@ -14,6 +13,7 @@ from math import prod
 from pathlib import Path
 from typing import IO
 
+import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
@@ -28,11 +28,12 @@ LONE_ARRAY = "array"  # the name of the one array in a .npy file
 MAX_BYTES = 16 << 30  # of one file's arrays together
 MAX_ARRAYS = 100_000
 MAX_HEADER = 64 << 20
-# Past this many bytes, a .npz may unpack to at most this many times its size.
-FREE_BYTES, MAX_RATIO = 512 << 20, 100
-_PIECE = 1 << 24
+MAX_DIMENSIONS = 32
+FREE_BYTES = 512 << 20  # any .npz may unpack to this much
+MAX_RATIO = 100  # past that, to at most this many times its size
+_PIECE = 1 << 24  # bytes read at a time
 
-_SAFETENSORS = {
+_SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -45,6 +46,12 @@ _SAFETENSORS = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+class _SafetensorsEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,20 +77,12 @@ def is_array_file(path: str | os.PathLike[str]) -> bool:
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The arrays of a file by name, in the file's order. The format is told from the content."""
+    """The arrays of a file by name, in the file's order."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError("it is not a regular file")
         with open(path, "rb") as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(9)
-            file.seek(0)
-            if start.startswith(npy.MAGIC_PREFIX):
-                return {LONE_ARRAY: _read_npy(file, size)}
-            if start[8:] == b"{":
-                return _read_safetensors(file, size)
-            if start.startswith(b"PK"):
-                return _read_npz(file, size)
-            raise ValueError("it is not in any of these formats" if size else "it is empty")
+            return _read_any_format(file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         problem = error.strerror or str(error)
     except MemoryError:
@@ -93,6 +92,21 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     raise ReprotrackError(
         f"cannot read arrays from {path}: {problem}. Give a .npz, .npy or .safetensors file.", "bad-arrays"
     )
+
+
+def _read_any_format(file: IO[bytes], size: int) -> dict[str, Array]:
+    """The format is told from the content. This and the readers below raise ValueError, with the reason."""
+    if not size:
+        raise ValueError("it is empty")
+    start = file.read(9)
+    file.seek(0)
+    if start.startswith(npy.MAGIC_PREFIX):
+        return {LONE_ARRAY: _read_npy(file, size)}
+    if start[8:] == b"{":  # after the header's length
+        return _read_safetensors(file, size)
+    if start.startswith(b"PK"):
+        return _read_npz(file, size)
+    raise ValueError("it is not in any of these formats")
 
 
 def _read_exactly(file: IO[bytes], size: int) -> np.ndarray:
@@ -106,10 +120,12 @@ def _read_exactly(file: IO[bytes], size: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8)
 
 
-def _byte_count(shape: object, itemsize: int, available: int) -> int:
-    if not isinstance(shape, list | tuple) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+def _byte_count(shape: tuple[int, ...], itemsize: int, available: int) -> int:
+    """Refuses a shape that the available bytes cannot fill."""
+    if len(shape) > MAX_DIMENSIONS or not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError("an array has an impossible shape")
-    if prod(shape) * itemsize > available or prod(filter(None, shape)) > MAX_BYTES:
+    without_zeros = prod(size for size in shape if size)  # numpy refuses a huge shape even for an empty array
+    if prod(shape) * itemsize > available or without_zeros > MAX_BYTES:
         raise ValueError(f"an array of shape {tuple(shape)} needs more bytes than the file has")
     if available > MAX_BYTES:
         raise ValueError(f"it has more than {MAX_BYTES >> 30} GiB")
@@ -136,7 +152,9 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
     values = values.reshape(shape, order="F" if fortran else "C")
     if not dtype.isnative:
         values = values.astype(dtype.newbyteorder("="))
-    name = values.dtype.name if values.dtype.name in DTYPES else str(values.dtype)
+    name = values.dtype.name
+    if name not in DTYPES:
+        name = str(values.dtype)
     return Array(name, shape, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
 
 
@@ -166,26 +184,34 @@ def _read_npz(file: IO[bytes], size: int) -> dict[str, Array]:
 
 def _read_safetensors(file: IO[bytes], size: int) -> dict[str, Array]:
     # Read by hand: the library's loaders copy the whole file twice, and its numpy loader has no bfloat16.
-    length = int.from_bytes(file.read(8), "little")
-    if length > min(MAX_HEADER, size - 8):
-        raise ValueError(f"its header claims {length:,} bytes")
-    header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    if len(header) > MAX_ARRAYS:
-        raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays")
-    arrays, position = {}, 0
-    try:
-        for name, spec in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if spec["dtype"] not in _SAFETENSORS:
-                raise ValueError(f"{name[:60]!r} has the unsupported dtype {spec['dtype']}")
-            dtype = _SAFETENSORS[spec["dtype"]]
-            count = _byte_count(spec["shape"], DTYPES[dtype].itemsize, size)
-            if spec["data_offsets"] != [position, position + count]:
-                raise ValueError(f"the shape and the offsets of {name[:60]!r} do not agree")
-            arrays[name] = Array(dtype, tuple(spec["shape"]), _read_exactly(file, count))
-            position += count
-    except (TypeError, KeyError):
-        raise ValueError("its header is not that of a safetensors file") from None
+    header = _read_safetensors_header(file, size)
+    arrays = {}
+    position = 0
+    for name in sorted(header, key=lambda name: header[name].data_offsets):
+        entry = header[name]
+        if entry.dtype not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"{name[:60]!r} has the unsupported dtype {entry.dtype}")
+        dtype = _SAFETENSORS_DTYPES[entry.dtype]
+        count = _byte_count(entry.shape, DTYPES[dtype].itemsize, size)
+        if entry.data_offsets != (position, position + count):
+            raise ValueError(f"the shape and the offsets of {name[:60]!r} do not agree")
+        arrays[name] = Array(dtype, entry.shape, _read_exactly(file, count))
+        position += count
     if file.read(1):
         raise ValueError("there is more data after its last array")
     return {name: arrays[name] for name in header}
+
+
+def _read_safetensors_header(file: IO[bytes], size: int) -> dict[str, _SafetensorsEntry]:
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(MAX_HEADER, size - 8):
+        raise ValueError(f"its header claims {length:,} bytes")
+    try:
+        header = msgspec.json.decode(file.read(length), type=dict)
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _SafetensorsEntry])
+    except msgspec.MsgspecError:
+        raise ValueError("its header is not that of a safetensors file") from None
+    if len(entries) > MAX_ARRAYS:
+        raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays")
+    return entries

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from reprotrack.diff.align import TracePair, trace_pairs
@@ -11,7 +12,7 @@ from reprotrack.diff.notes import record_notes, trace_notes
 from reprotrack.diff.ranking.evidence import gather
 from reprotrack.diff.ranking.suspects import rank, unranked
 from reprotrack.diff.replicas import replica_mismatch
-from reprotrack.diff.resume import restart_step, unrestored
+from reprotrack.diff.resume import not_restored, resume_offset
 from reprotrack.diff.spread import spread
 from reprotrack.diff.verdict import judge
 from reprotrack.numerics.difference import Tolerance
@@ -22,15 +23,13 @@ from reprotrack.results.comparison import (
     ReplicaMismatch,
     Resume,
     Side,
-    SiteMap,
     Subject,
 )
 from reprotrack.schema.record import Record
-from reprotrack.schema.run import Note
-from reprotrack.schema.trace_format import ENDS_STEP
 
 _LISTED_SITES = 20
 _SEARCHED_SITES = 2_000  # for one that was kept
+_COST_OF_A_STEP = 10  # in that search, opening a step counts as at least this many sites
 
 
 def compare_records(
@@ -39,97 +38,89 @@ def compare_records(
     """`resumed` says that the candidate restarted from a checkpoint, so that its missing first steps are no gap."""
     if tolerance == Tolerance():
         tolerance = None
-    offset, notes = _offset(baseline, candidate, resumed)
+    offset, resume_note = resume_offset(baseline, candidate, resumed=resumed)
     pairs = trace_pairs(baseline, candidate, offset)
-    found = scan(pairs, tolerance=tolerance)
-    judgement = judge(baseline, candidate, pairs, found, tolerance)
-    first, shown = found.first, found.pair or next(iter(pairs), None)
-    site_map, growth = spread(shown, first) if shown else (SiteMap(), ())
-    notes += [*record_notes(baseline, candidate, first is not None), *(trace_notes(shown, first) if shown else ())]
+    scanned = scan(pairs, tolerance=tolerance)
+    ruling = judge(baseline, candidate, pairs, scanned, tolerance)
+    notes = [resume_note] if resume_note else []
+    notes += record_notes(baseline, candidate, scanned.first)
     comparison = Comparison(
         subject(baseline),
         subject(candidate),
-        judgement.verdict,
-        judgement.reason,
-        first_divergence=first,
-        beyond_tolerance=judgement.beyond,
-        steps_compared=max((pair.end - pair.offset for pair in pairs), default=0),
-        growth=growth,
-        site_map=site_map,
-        gaps=found.gaps,
-        replicas=_replicas(baseline, candidate),
+        ruling.verdict,
+        ruling.reason,
+        first_divergence=scanned.first,
+        beyond_tolerance=ruling.beyond_tolerance,
+        steps_compared=max((len(traces.shared_steps) for traces in pairs), default=0),
+        gaps=scanned.gaps,
+        replicas=tuple(_replica_mismatches(baseline, candidate)),
         tolerance=tolerance,
         notes=tuple(notes),
     )
+    if pairs:
+        comparison = _with_spread(comparison, scanned.traces or pairs[0])
     if offset:
-        comparison = _as_resume(comparison, candidate, found, offset, resumed)
-    if not first or not found.pair:
+        comparison = _as_resume(comparison, candidate, scanned, offset, accepted=resumed)
+    if scanned.first is None or scanned.traces is None:
         return replace(comparison, folded=unranked(baseline, candidate))
-    evidence = gather(baseline, candidate, found.pair, first, found.gaps)
+    evidence = gather(baseline, candidate, scanned.traces, scanned.first, scanned.gaps)
     suspects, folded = rank(baseline, candidate, evidence)
     comparison = replace(comparison, suspects=suspects, folded=folded)
-    return _with_sizes(comparison, found.pair, first)
-
-
-def _offset(baseline: Record, candidate: Record, resumed: bool) -> tuple[int, list[Note]]:
-    """The baseline's step to set against the candidate's step 0."""
-    step = restart_step(baseline, candidate)
-    if step is None:
-        if restart_step(candidate, baseline):
-            return 0, [Note("resume", "The baseline began with weights from the candidate's run: swap the two.")]
-        unmatched = "The candidate's first weights are those of no later step of the baseline, so both count from 0."
-        return 0, [Note("resume", unmatched)] if resumed else []
-    steps = [
-        max(int((trace.steps["flags"] & ENDS_STEP).sum()) for trace in r.traces.values()) for r in (baseline, candidate)
-    ]
-    start = f"The candidate began with the weights that the baseline had after step {step - 1}"
-    if step >= steps[0]:
-        return 0, [Note("resume", f"{start}, its last. Did it load the baseline's checkpoint?")]
-    if steps[0] == steps[1] and not resumed:
-        return 0, [Note("resume", f"{start}, yet ran as many steps. --resumed compares it from step {step} on.")]
-    return step, []
-
-
-def _as_resume(comparison: Comparison, candidate: Record, found: Scan, step: int, accepted: bool) -> Comparison:
-    missing = tuple(unrestored(candidate, found.pair, found.first)) if found.pair and found.first else ()
-    comparison = replace(comparison, resume=Resume(step, missing, faithful=comparison.verdict == "identical"))
-    if comparison.exit_code:
-        return comparison
-    overlap = "bit for bit equal" if comparison.verdict == "identical" else "within the tolerance"
-    reason = f"from step {step} to the end the runs are {overlap}"
-    if accepted:
-        return replace(comparison, reason=reason)
-    return replace(comparison, verdict="inconclusive", reason=f"{reason}, but the candidate lacks the steps before")
+    return _with_sizes(comparison, scanned.traces, scanned.first)
 
 
 def subject(record: Record) -> Subject:
     return Subject(record.info.name, record.info.id, str(record.folder), record.steps, record.incomplete)
 
 
-def _replicas(baseline: Record, candidate: Record) -> tuple[ReplicaMismatch, ...]:
+def _replica_mismatches(baseline: Record, candidate: Record) -> Iterator[ReplicaMismatch]:
     sides: dict[Side, Record] = {"baseline": baseline, "candidate": candidate}
-    return tuple(replace(found, side=side) for side, record in sides.items() if (found := replica_mismatch(record)))
+    for side, record in sides.items():
+        if mismatch := replica_mismatch(record):
+            yield replace(mismatch, side=side)
 
 
-def _with_sizes(comparison: Comparison, pair: TracePair, first: Divergence) -> Comparison:
-    step = pair.step(first.step)
-    unmeasured = not (first.difference and first.difference.differing)
+def _with_spread(comparison: Comparison, traces: TracePair) -> Comparison:
+    first = comparison.first_divergence
+    site_map, growth = spread(traces, first)
+    notes = (*comparison.notes, *trace_notes(traces, first))
+    return replace(comparison, site_map=site_map, growth=growth, notes=notes)
+
+
+def _as_resume(comparison: Comparison, candidate: Record, scanned: Scan, step: int, *, accepted: bool) -> Comparison:
+    """A restarted run lacks the first steps, so it passes only if the user has accepted that."""
+    resume = Resume(step, faithful=comparison.verdict == "identical")
+    if scanned.first and scanned.traces:
+        resume = replace(resume, not_restored=tuple(not_restored(candidate, scanned.traces, scanned.first)))
+    comparison = replace(comparison, resume=resume)
+    if comparison.verdict in ("diverged", "inconclusive"):
+        return comparison
+    agreement = "bit for bit equal" if resume.faithful else "within the tolerance"
+    reason = f"from step {step} to the end the runs are {agreement}"
+    if accepted:
+        return replace(comparison, reason=reason)
+    return replace(comparison, verdict="inconclusive", reason=f"{reason}, but the candidate lacks the steps before")
+
+
+def _with_sizes(comparison: Comparison, traces: TracePair, first: Divergence) -> Comparison:
+    step = traces.step(first.step)
+    listed = step.differing[:_LISTED_SITES].tolist()
     return replace(
         comparison,
-        differing_sites=tuple(measure(step, int(n), comparison.tolerance) for n in step.differing[:_LISTED_SITES]),
-        nearest_measured=_nearest_measured(pair, first.step) if unmeasured else None,
-        steps_differing=int((pair.unequal_steps() >= first.step).sum()),
+        differing_sites=tuple(measure(step, pair, comparison.tolerance) for pair in listed),
+        nearest_measured=None if first.has_figures else _nearest_measured(traces, first.step),
+        steps_differing=int((traces.unequal_steps() >= first.step).sum()),
     )
 
 
-def _nearest_measured(pair: TracePair, start: int) -> Measurement | None:
+def _nearest_measured(traces: TracePair, start: int) -> Measurement | None:
     budget = _SEARCHED_SITES
-    for step in pair.unequal_pairs(start):
-        for number in step.differing[:budget].tolist():
-            found = measure(step, number)
-            if found.difference and found.difference.differing:
-                return found
-        budget -= max(10, len(step.differing))
+    for step in traces.open_unequal_steps(start):
+        for pair in step.differing[:budget].tolist():
+            site = measure(step, pair)
+            if site.has_figures:
+                return site
+        budget -= max(_COST_OF_A_STEP, len(step.differing))
         if budget <= 0:
             break
     return None

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.steps import StepReader
 
+# The path of a generator's site: its state when recording began, or at the end of a step.
+_AT_START, _AT_END = "start", ""
+
 
 class Generator(NamedTuple):
-    """One whose state differs between the runs at the end of some step."""
+    """A random generator whose state differs between the runs at the end of some step."""
 
     name: str
     equal_at_start: bool  # so one run drew more from it than the other
@@ -18,48 +22,70 @@ class Generator(NamedTuple):
 
 
 class Rate(NamedTuple):
+    """A parameter group's learning rate in each run."""
+
     group: str
     step: int
     baseline: float
     candidate: float
 
 
-def _states(reader: StepReader, step: int, path: str) -> dict[str, int]:
+def differing_generators(traces: TracePair, step: int) -> tuple[Generator, ...]:
+    if traces.offset:
+        baseline_start = _generator_states(traces.baseline, traces.offset - 1, _AT_END)
+    else:
+        baseline_start = _generator_states(traces.baseline, 0, _AT_START)
+    candidate_start = _generator_states(traces.candidate, 0, _AT_START)
+    baseline = _generator_states(traces.baseline, step, _AT_END)
+    candidate = _generator_states(traces.candidate, step - traces.offset, _AT_END)
+
+    generators = []
+    for name in baseline:
+        if _differ(name, baseline, candidate):
+            equal_at_start = name in baseline_start and baseline_start[name] == candidate_start.get(name)
+            moved = _differ(name, baseline_start, baseline) or _differ(name, candidate_start, candidate)
+            generators.append(Generator(name, equal_at_start, moved))
+    return tuple(generators)
+
+
+def _differ(name: str, states: dict[str, int], others: dict[str, int]) -> bool:
+    return name in states and name in others and states[name] != others[name]
+
+
+def _generator_states(reader: StepReader, step: int, when: str) -> dict[str, int]:
     """A trailing step may end without generator states, and then the step before it speaks for it."""
-    for number in range(step, max(step - 2, -1), -1):
-        found = {name: digest for (name, at), digest in reader[number].latest("generator").items() if at == path}
-        if found:
-            return found
+    for number in (step, max(step - 1, 0)):
+        digests = reader[number].latest("generator")
+        states = {name: digest for (name, path), digest in digests.items() if path == when}
+        if states:
+            return states
     return {}
 
 
-def differing_generators(pair: TracePair, step: int) -> tuple[Generator, ...]:
-    starts = [_states(reader, 0, "start") for reader in (pair.a, pair.b)]
-    if pair.offset:
-        starts[0] = _states(pair.a, pair.offset - 1, "")
-    a, b = _states(pair.a, step, ""), _states(pair.b, step - pair.offset, "")
-    return tuple(
-        Generator(
-            name,
-            name in starts[0] and starts[0][name] == starts[1].get(name),
-            any(start.get(name, now[name]) != now[name] for start, now in zip(starts, (a, b), strict=True)),
-        )
-        for name in a
-        if name in b and a[name] != b[name]
-    )
-
-
-def _differing_hyperparameters(pair: TracePair, step: int, path: str) -> list[tuple[str, int, int]]:
-    a, b = pair.a[step].latest("hyperparameter"), pair.b[step - pair.offset].latest("hyperparameter")
-    return [(key[0], a[key], b[key]) for key in a if key[1] == path and b.get(key, a[key]) != a[key]]
-
-
-def differing_rate(pair: TracePair, step: int) -> Rate | None:
-    for group, *digests in _differing_hyperparameters(pair, step, "lr"):
-        return Rate(group, step, *struct.unpack("<2d", struct.pack("<2Q", *digests)))
+def differing_rate(traces: TracePair, step: int) -> Rate | None:
+    """The first parameter group whose learning rate differs in this step."""
+    for group, baseline, candidate in _differing_hyperparameters(traces, step, "lr"):
+        return Rate(group, step, _as_float(baseline), _as_float(candidate))
     return None
 
 
-def differing_options(pair: TracePair, step: int) -> str | None:
-    """The first parameter group with another option than its learning rate changed."""
-    return next((group for group, _, _ in _differing_hyperparameters(pair, step, "options")), None)
+def differing_options(traces: TracePair, step: int) -> str | None:
+    """The first parameter group in which an option other than the learning rate differs."""
+    for group, _, _ in _differing_hyperparameters(traces, step, "options"):
+        return group
+    return None
+
+
+def _differing_hyperparameters(traces: TracePair, step: int, wanted: str) -> Iterator[tuple[str, int, int]]:
+    """Each such group's name, and its digest in each run."""
+    baseline = traces.baseline[step].latest("hyperparameter")
+    candidate = traces.candidate[step - traces.offset].latest("hyperparameter")
+    for (group, path), digest in baseline.items():
+        other = candidate.get((group, path), digest)
+        if path == wanted and other != digest:
+            yield group, digest, other
+
+
+def _as_float(bits: int) -> float:
+    """A learning rate is stored as itself, in place of a digest."""
+    return struct.unpack("<d", struct.pack("<Q", bits))[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,31 +20,43 @@ _EXCHANGED = ("gradient", "parameter", "buffer", "optimizer")
 
 @dataclass(frozen=True)
 class Scan:
+    """What a walk through two runs' steps met, up to their first divergence.
+
+    Each trace is walked up to its own first divergence, and no further than the earliest step found in another. Of
+    those, the first is the one in the earliest program, then step. Within a step, a rank's own input, output or loss
+    comes before what the ranks exchange.
+
+    Without a divergence, every step whose hashes differ was opened, so `gaps` is complete. That alone does not make
+    the runs identical: one may be shorter, or incomplete. verdict.py decides that.
+    """
+
     first: Divergence | None
-    pair: TracePair | None  # the traces that hold it
-    gaps: tuple[Gap, ...]  # up to there
+    traces: TracePair | None  # those that hold `first`
+    gaps: tuple[Gap, ...]  # at most one for each side
 
 
 def first_divergence(baseline: Record, candidate: Record, *, up_to_step: int | None = None) -> Divergence | None:
     """Looks no further than `up_to_step`, which is included. None does not mean that both runs got that far."""
-    return scan(trace_pairs(baseline, candidate), up_to_step=up_to_step).first
-
-
-def scan(pairs: list[TracePair], *, up_to_step: int | None = None, tolerance: Tolerance | None = None) -> Scan:
-    found: list[tuple[Divergence, TracePair]] = []
-    gaps: dict[Side, Gap] = {}
     stop = None if up_to_step is None else up_to_step + 1
-    for pair in pairs:
-        if found and pair.a.trace.process > found[0][1].a.trace.process:
+    return scan(trace_pairs(baseline, candidate), stop=stop).first
+
+
+def scan(pairs: list[TracePair], *, stop: int | None = None, tolerance: Tolerance | None = None) -> Scan:
+    first: Divergence | None = None
+    holder: TracePair | None = None
+    gaps: dict[Side, Gap] = {}
+    for traces in pairs:
+        if holder and traces.baseline.trace.process > holder.baseline.trace.process:
+            break  # a later program of the same command
+        for step in traces.open_unequal_steps(stop=stop):
+            _add_gaps(gaps, step)
+            if not len(step.differing):
+                continue
+            found = _divergence(step, int(step.differing[0]), tolerance)
+            if first is None or _earliness(found) < _earliness(first):
+                first, holder = found, traces
+            stop = step.number + 1
             break
-        for step in pair.unequal_pairs(stop=stop):
-            _count_gap(gaps, "baseline", step, step.a, step.only_a)
-            _count_gap(gaps, "candidate", step, step.b, step.only_b)
-            if len(step.differing):
-                found.append((_describe(step, int(step.differing[0]), tolerance), pair))
-                stop = step.a.number + 1
-                break
-    first, holder = min(found, key=lambda item: _earliness(item[0]), default=(None, None))
     return Scan(first, holder, tuple(gaps.values()))
 
 
@@ -52,64 +64,79 @@ def _earliness(found: Divergence) -> tuple[int, bool, int, int]:
     return found.step, found.phase in _EXCHANGED, found.order, found.rank
 
 
-def _count_gap(gaps: dict[Side, Gap], side: Side, pair: StepPair, step: Step, alone: np.ndarray) -> None:
-    if len(alone):
-        gap = gaps.get(side) or Gap(side, pair.locate(step.entry(alone[0])), 0)
-        gaps[side] = Gap(side, gap.first, gap.sites + len(alone))
+def _add_gaps(gaps: dict[Side, Gap], step: StepPair) -> None:
+    def add(side: Side, own: Step, alone: np.ndarray) -> None:
+        if side in gaps:
+            gaps[side] = replace(gaps[side], sites=gaps[side].sites + len(alone))
+        elif len(alone):
+            gaps[side] = Gap(side, step.locate(own.entry(alone[0])), len(alone))
+
+    add("baseline", step.baseline, step.pairing.only_baseline)
+    add("candidate", step.candidate, step.pairing.only_candidate)
 
 
-def _describe(step: StepPair, pair: int, tolerance: Tolerance | None) -> Divergence:
-    a, b = step.entries(pair)
+def _divergence(step: StepPair, pair: int, tolerance: Tolerance | None) -> Divergence:
+    baseline, candidate = step.entries(pair)
     return Divergence(
         **vars(measure(step, pair, tolerance)),
-        order=int(step.left[pair]),
-        baseline_digest=a.digest,
-        candidate_digest=b.digest,
+        order=int(step.pairing.in_baseline[pair]),
+        baseline_digest=baseline.digest,
+        candidate_digest=candidate.digest,
         inputs_equal=_inputs_equal(step, pair),
         arguments_equal=_arguments_equal(step, pair),
-        weights_equal=_weights_equal(step, pair),
+        weights_equal=_weights_equal(step),
         detailed=step.detailed,
     )
 
 
 def _inputs_equal(step: StepPair, pair: int) -> bool | None:
+    """Of the inputs up to this pair. If it comes before them all, of the step's first input."""
     inputs = step.in_phase("input")
     if not len(inputs):
         return None
-    so_far = inputs[inputs <= pair]
-    return not step.unequal[so_far if len(so_far) else inputs[:1]].any()
+    so_far = inputs[inputs <= max(pair, inputs[0])]
+    return not step.unequal[so_far].any()
 
 
-def _weights_equal(step: StepPair, pair: int) -> bool | None:
-    """Of the weights that the step began with."""
+def _weights_equal(step: StepPair) -> bool | None:
+    """Of the weights that the first divergent step began with."""
     initial = step.in_phase("init")
-    if step.unequal[initial].any():
-        return False
     if len(initial):
-        return True
-    return True if step.a.number and any(site.phase == "parameter" for site in step.a.trace.sites) else None
+        return not step.unequal[initial].any()
+    if step.number and any(site.phase == "parameter" for site in step.baseline.trace.sites):
+        return True  # earlier steps recorded them, and were equal
+    return None
 
 
 def _arguments_equal(step: StepPair, pair: int) -> bool | None:
-    site = step.entries(pair)[0].site
+    """Of the arguments of the module whose output this pair is."""
+    in_baseline = int(step.pairing.in_baseline[pair])
+    in_candidate = int(step.pairing.in_candidate[pair])
+    site = step.baseline.outline.site(in_baseline)
     if site.phase != "forward":
         return None
-    if not site.detail:
+    if not site.detail:  # an outermost module, whose arguments are the inputs
         return _inputs_equal(step, pair)
-    if not all(side.trace.steps["flags"][side.number] & ARGUMENTS for side in (step.a, step.b)):
+    if not (step.baseline.has_flag(ARGUMENTS) and step.candidate.has_flag(ARGUMENTS)):
         return None
-    a, b = (_arguments(side, int(index[pair])) for side, index in ((step.a, step.left), (step.b, step.right)))
+    baseline = _argument_digests(step.baseline, in_baseline)
+    candidate = _argument_digests(step.candidate, in_candidate)
+    if len(baseline) != len(candidate):
+        return None
     # An argument that is not recorded is a tensor that was, and all of those were equal up to here.
-    return a == b if len(a) == len(b) else None
+    return baseline == candidate
 
 
-def _arguments(step: Step, index: int) -> list[int]:
-    name = step.outline.at(index)[0].name
+def _argument_digests(step: Step, output: int) -> list[int]:
+    """A module's arguments are recorded right before its outputs, under the same name."""
+    name = step.outline.site(output).name
     digests: list[int] = []
-    for earlier in range(index - 1, -1, -1):
-        site = step.outline.at(earlier)[0]
-        if site.name != name or (site.phase != "argument" and (digests or site.phase != "forward")):
+    for index in reversed(range(output)):
+        site = step.outline.site(index)
+        if site.name != name:
             break
         if site.phase == "argument":
-            digests.append(int(step.digests[earlier]))
+            digests.append(int(step.digests[index]))
+        elif site.phase != "forward" or digests:  # anything but another output of the same call
+            break
     return digests

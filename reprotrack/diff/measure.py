@@ -2,48 +2,57 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from reprotrack.diff.align import StepPair
-from reprotrack.numerics.difference import Difference, Tolerance
-from reprotrack.numerics.dtypes import DTYPES
+from reprotrack.numerics.difference import Tolerance
+from reprotrack.numerics.dtypes import DTYPES, have_distance
 from reprotrack.numerics.ulp import difference
 from reprotrack.results.comparison import Measurement
 from reprotrack.schema.sites import sample_stride
 from reprotrack.schema.trace import Entry, Trace
 
-
-def kept_values(trace: Trace, entry: Entry) -> np.ndarray | None:
-    """The kept bytes, a row for each element."""
-    dtype = DTYPES.get(entry.form.dtype)
-    data = trace.kept(entry) if dtype else None
-    if not dtype or not data or len(data) % dtype.itemsize or len(data) > entry.form.numel * dtype.itemsize:
-        return None
-    return np.frombuffer(data, np.uint8).reshape(-1, dtype.itemsize)
-
-
-def _shared(a: np.ndarray, b: np.ndarray, numel: int) -> tuple[np.ndarray, np.ndarray]:
-    """The elements that two samples of different sizes both hold."""
-    in_a, in_b = [np.arange(len(side)) * sample_stride(numel, len(side)) for side in (a, b)]
-    _, left, right = np.intersect1d(in_a, in_b, return_indices=True)
-    return a[left], b[right]
-
-
-def _size(step: StepPair, a: Entry, b: Entry, tolerance: Tolerance | None) -> tuple[Difference | None, bool]:
-    if a.form.shape != b.form.shape or a.form.numel >= 1 << 62:
-        return None, False
-    x = kept_values(step.a.trace, a)
-    y = None if x is None else kept_values(step.b.trace, b)
-    if x is None or y is None or DTYPES[a.form.dtype].components != DTYPES[b.form.dtype].components:
-        return None, False
-    if len(x) != len(y):
-        x, y = _shared(x, y, a.form.numel)
-    return difference(x, y, a.form.dtype, candidate_dtype=b.form.dtype, tolerance=tolerance), len(x) < a.form.numel
+_MAX_ELEMENTS = 1 << 62  # only a forged shape has more, and its sample's indices would overflow
 
 
 def measure(step: StepPair, pair: int, tolerance: Tolerance | None = None) -> Measurement:
-    a, b = step.entries(pair)
-    found, sampled = _size(step, a, b, tolerance)
-    return Measurement(
-        **vars(step.locate(a)), baseline_form=a.form, candidate_form=b.form, difference=found, sampled=sampled
-    )
+    """It has no figures unless both tensors have one shape, and were kept whole or as a sample."""
+    baseline, candidate = step.entries(pair)
+    unmeasured = Measurement(**vars(step.locate(baseline)), baseline_form=baseline.form, candidate_form=candidate.form)
+    elements = baseline.form.numel
+    if baseline.form.shape != candidate.form.shape or elements >= _MAX_ELEMENTS:
+        return unmeasured
+    if not have_distance(baseline.form.dtype, candidate.form.dtype):
+        return unmeasured
+    baseline_values = kept_values(step.baseline.trace, baseline)
+    if baseline_values is None:
+        return unmeasured
+    candidate_values = kept_values(step.candidate.trace, candidate)
+    if candidate_values is None:
+        return unmeasured
+
+    shared = _shared_elements(baseline_values, candidate_values, elements)
+    found = difference(*shared, baseline.form.dtype, candidate_dtype=candidate.form.dtype, tolerance=tolerance)
+    return replace(unmeasured, difference=found, sampled=len(shared[0]) < elements)
+
+
+def kept_values(trace: Trace, entry: Entry) -> np.ndarray | None:
+    """The kept bytes, with a row for each element. None if there are none that fit the entry's form."""
+    if entry.form.dtype not in DTYPES:
+        return None
+    itemsize = DTYPES[entry.form.dtype].itemsize
+    data = trace.kept(entry)
+    if not data or len(data) % itemsize or len(data) > entry.form.numel * itemsize:
+        return None
+    return np.frombuffer(data, np.uint8).reshape(-1, itemsize)
+
+
+def _shared_elements(baseline: np.ndarray, candidate: np.ndarray, elements: int) -> tuple[np.ndarray, np.ndarray]:
+    """Samples of different sizes hold different elements of a tensor. Gives those that both hold."""
+    if len(baseline) == len(candidate):
+        return baseline, candidate
+    held = [np.arange(len(sample)) * sample_stride(elements, len(sample)) for sample in (baseline, candidate)]
+    _, in_baseline, in_candidate = np.intersect1d(held[0], held[1], return_indices=True)
+    return baseline[in_baseline], candidate[in_candidate]

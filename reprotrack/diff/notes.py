@@ -7,24 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from reprotrack.diff.align import TracePair
+from reprotrack.diff.align import StepPair, TracePair
 from reprotrack.diff.context import differing_generators
 from reprotrack.diff.measure import kept_values
-from reprotrack.numerics.dtypes import DTYPES
-from reprotrack.numerics.ulp import to_float64
+from reprotrack.numerics.ulp import holds_nan
 from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.trace_format import HAS_LOSS
 
-_OUTPUTS_CHECKED = 8
+_OUTPUTS_CHECKED = 8  # for NaN, at the end of the last step
 
 
-def record_notes(baseline: Record, candidate: Record, diverged: bool) -> Iterator[Note]:
+def record_notes(baseline: Record, candidate: Record, first: Divergence | None) -> Iterator[Note]:
+    """Passes on the records' own notes. One that both have is given once."""
     if baseline.info.id == candidate.info.id:
         yield Note("same-run", "Both sides are one and the same run.")
     for side, record, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
-        if diverged and record.incomplete:
+        if first and record.incomplete:  # without a divergence, the verdict's reason says it
             yield Note("incomplete", f"The {side} is incomplete: {record.incomplete}.")
         for note in record.notes:
             if note.gap:
@@ -35,37 +35,50 @@ def record_notes(baseline: Record, candidate: Record, diverged: bool) -> Iterato
                 yield note
 
 
-def trace_notes(pair: TracePair, first: Divergence | None) -> Iterator[Note]:
-    if pair.end == pair.offset:
+def trace_notes(traces: TracePair, first: Divergence | None) -> Iterator[Note]:
+    """Points out NaN, and what makes equal runs less reassuring than they seem."""
+    if not traces.shared_steps:
         return
-    a, b = (
-        np.flatnonzero(np.isnan(rows["loss"]) & (rows["flags"] & HAS_LOSS != 0)) + pair.offset
-        for rows in pair.rows(pair.offset, pair.end)
-    )
-    if len(a) and len(b) and a[0] == b[0]:
-        same = ", with the same bits" if first is None or first.step > a[0] else ""
-        yield Note("nan", f"The loss is NaN at step {a[0]} in both runs{same}.")
-    else:
-        for side, steps in (("baseline", a), ("candidate", b)):
-            if len(steps):
-                yield Note("nan", f"The {side}'s loss is NaN at step {steps[0]}.")
+    baseline, candidate = traces.summaries(traces.offset, traces.end)
+    baseline_nan = _first_nan_loss(baseline, traces.offset)
+    candidate_nan = _first_nan_loss(candidate, traces.offset)
+    yield from _nan_loss_notes(baseline_nan, candidate_nan, first)
     if first:
         return
-    if not len(a) and (name := _output_with_nan(pair)):
-        yield Note("nan", f"{name} holds NaN in both runs, with the same bits.")
-    if len(pair.a) == len(pair.b) + pair.offset:
-        for generator in differing_generators(pair, pair.end - 1):
-            if generator.moved:
-                text = f"The {generator.name} generator was drawn from and ended in another state"
-                yield Note("generator-state", f"{text}, so longer runs may diverge.")
+    if baseline_nan is None:
+        yield from _nan_output_notes(traces.step(traces.end - 1))
+    if len(traces.baseline) == len(traces.candidate) + traces.offset:
+        yield from _generator_notes(traces)
 
 
-def _output_with_nan(pair: TracePair) -> str | None:
-    step = pair.step(pair.end - 1)
-    for number in step.in_phase("forward", "watch")[-_OUTPUTS_CHECKED:].tolist():
-        entry = step.entries(number)[0]
-        values = kept_values(step.a.trace, entry)
-        is_float = values is not None and DTYPES[entry.form.dtype].kind == "float"
-        if values is not None and is_float and np.isnan(to_float64(values, entry.form.dtype)).any():
-            return step.locate(entry).label
-    return None
+def _first_nan_loss(steps: np.ndarray, first_step: int) -> int | None:
+    found = np.flatnonzero(np.isnan(steps["loss"]) & (steps["flags"] & HAS_LOSS != 0))
+    return first_step + int(found[0]) if len(found) else None
+
+
+def _nan_loss_notes(baseline_step: int | None, candidate_step: int | None, first: Divergence | None) -> Iterator[Note]:
+    if baseline_step is not None and baseline_step == candidate_step:
+        text = f"The loss is NaN at step {baseline_step} in both runs"
+        if first is None or first.step > baseline_step:
+            text += ", with the same bits"
+        yield Note("nan", f"{text}.")
+        return
+    for side, step in (("baseline", baseline_step), ("candidate", candidate_step)):
+        if step is not None:
+            yield Note("nan", f"The {side}'s loss is NaN at step {step}.")
+
+
+def _nan_output_notes(step: StepPair) -> Iterator[Note]:
+    for pair in step.in_phase("forward", "watch")[-_OUTPUTS_CHECKED:].tolist():
+        entry, _ = step.entries(pair)
+        values = kept_values(step.baseline.trace, entry)
+        if values is not None and holds_nan(values, entry.form.dtype):
+            yield Note("nan", f"{step.locate(entry).label} holds NaN in both runs, with the same bits.")
+            return
+
+
+def _generator_notes(traces: TracePair) -> Iterator[Note]:
+    for generator in differing_generators(traces, traces.end - 1):
+        if generator.moved:
+            text = f"The {generator.name} generator was drawn from and ended in another state"
+            yield Note("generator-state", f"{text}, so longer runs may diverge.")

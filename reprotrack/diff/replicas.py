@@ -6,51 +6,60 @@ from functools import lru_cache
 
 import numpy as np
 
-from reprotrack.diff.align import match
-from reprotrack.diff.steps import Identities, StepReader
-from reprotrack.results.comparison import Location, ReplicaMismatch
+from reprotrack.diff.align import pair_outlines
+from reprotrack.diff.steps import IdentityNumbers, StepReader
+from reprotrack.results.comparison import ReplicaMismatch
 from reprotrack.schema.record import Record
 
 # Replicas that part stay apart, so a long run is probed at this many steps in all and searched only where one fails.
 _PROBES = 8_000
-
-
-class _Replicas:
-    def __init__(self, leader: StepReader, other: StepReader) -> None:
-        self._leader, self._other = leader, other
-        self._match = lru_cache(maxsize=8)(match)
-
-    def mismatch_at(self, number: int) -> ReplicaMismatch | None:
-        a, b = self._leader[number], self._other[number]
-        left, right = self._match(a.outline, b.outline)
-        shared = a.outline.slots["replicated"][left] & b.outline.slots["replicated"][right]
-        for index in right[shared & (a.digests[left] != b.digests[right])][:1]:
-            site, call, *_ = b.entry(index)
-            at = Location(b.trace.key, number, site.phase, site.name, site.path, call, site.no_grad)
-            return ReplicaMismatch(at, a.trace.rank)
-        return None
-
-    def first_mismatch(self, probes: int) -> ReplicaMismatch | None:
-        steps, checked = min(len(self._leader), len(self._other)), -1
-        # The last step may be validation alone, with nothing replicated in it.
-        for probe in sorted(
-            {*np.linspace(0, steps - 1, min(steps, probes)).astype(int).tolist(), steps - 2} - {-1, -2}
-        ):
-            if self.mismatch_at(probe):
-                return next(filter(None, map(self.mismatch_at, range(checked + 1, probe + 1))))
-            checked = probe
-        return None
+_LEAST_PROBES_A_RANK = 8
 
 
 def replica_mismatch(record: Record) -> ReplicaMismatch | None:
     """The earliest disagreement between a program's first rank and another."""
-    identities: Identities = {}
-    leaders: dict[int, StepReader] = {}
-    found = []
-    for trace in record.traces.values() if len(record.traces) > 1 else ():
-        if any(site.replicated for site in trace.sites):
-            reader = StepReader(trace, identities)
-            leader = leaders.setdefault(trace.process, reader)
-            if leader is not reader:
-                found.append(_Replicas(leader, reader).first_mismatch(max(8, _PROBES // len(record.traces))))
-    return min(filter(None, found), key=lambda mismatch: mismatch.at.step, default=None)
+    if len(record.traces) < 2:
+        return None
+    probes = max(_LEAST_PROBES_A_RANK, _PROBES // len(record.traces))
+    numbers: IdentityNumbers = {}
+    first_ranks: dict[int, StepReader] = {}  # by process
+    mismatches = []
+    for trace in record.traces.values():
+        if not any(site.replicated for site in trace.sites):
+            continue
+        reader = StepReader(trace, numbers)
+        if trace.process not in first_ranks:
+            first_ranks[trace.process] = reader
+        elif mismatch := _ReplicaPair(first_ranks[trace.process], reader).first_mismatch(probes):
+            mismatches.append(mismatch)
+    return min(mismatches, key=lambda mismatch: mismatch.at.step, default=None)
+
+
+class _ReplicaPair:
+    def __init__(self, first_rank: StepReader, other_rank: StepReader) -> None:
+        self._first_rank = first_rank
+        self._other_rank = other_rank
+        self._pair_outlines = lru_cache(maxsize=8)(pair_outlines)
+
+    def first_mismatch(self, probes: int) -> ReplicaMismatch | None:
+        steps = min(len(self._first_rank), len(self._other_rank))
+        probed = set(np.linspace(0, steps - 1, min(steps, probes)).astype(int).tolist())
+        if steps >= 2:
+            probed.add(steps - 2)  # the last step may be validation alone, with nothing replicated in it
+        unchecked = 0
+        for probe in sorted(probed):
+            if found := self._mismatch_at(probe):
+                earlier = map(self._mismatch_at, range(unchecked, probe))
+                return next(filter(None, earlier), found)
+            unchecked = probe + 1
+        return None
+
+    def _mismatch_at(self, number: int) -> ReplicaMismatch | None:
+        first = self._first_rank[number]
+        other = self._other_rank[number]
+        in_first, in_other, _, _ = self._pair_outlines(first.outline, other.outline)
+        replicated = first.outline.slots["replicated"][in_first] & other.outline.slots["replicated"][in_other]
+        mismatches = in_other[replicated & (first.digests[in_first] != other.digests[in_other])]
+        if not len(mismatches):
+            return None
+        return ReplicaMismatch(other.locate(other.entry(mismatches[0])), first.trace.rank)

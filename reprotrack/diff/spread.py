@@ -1,6 +1,13 @@
-"""Where a divergence spread: a map of sites by steps, with a bounded amount of work."""
+"""Where a divergence spread: a map of sites by steps, and the growth at the same steps.
+
+A run may have millions of steps and sites, so both are thinned out, and the work has a fixed bound.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,89 +18,131 @@ from reprotrack.diff.steps import Outline
 from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
 
 _STEPS = 96
-_NEAR = range(-4, 20)  # the steps around the first divergence that are always shown
 _SITES = 240
-_MEASUREMENTS = 2_400
+_NEAR_STEPS = range(-4, 20)  # around the first divergence, always shown
+_NEAR_SITES = range(-2, 8)
+_MEASUREMENTS = 2_400  # in all
 _DIGESTS = 20_000_000  # opened in all
 
 _ABSENT, _EQUAL, _ONE_SIDED, _DIFFERS = range(4)
 _CELLS = (Cell("absent"), Cell("equal"), Cell("one-sided"), Cell("differs"))
 
 
-def _chosen_steps(pair: TracePair, growth: Growth, first: Divergence | None) -> list[int]:
-    start, end = pair.offset, pair.end
-    largest = int(pair.rows(start, end)[0]["sites"].mean()) + 1
-    count = max(2, min(_STEPS, _DIGESTS // largest))
-    if end - start <= count:
-        return list(range(start, end))
-    near = [first.step + shift for shift in _NEAR[: count // 2] if start <= first.step + shift < end] if first else []
-    peak = start + int(growth.loss_ulps(start, end)[0].argmax())
-    unequal = pair.unequal_steps()  # so that a brief second divergence does not fall between the columns
-    flagged = unequal[np.linspace(0, len(unequal) - 1, min(len(unequal), count // 6)).astype(int)].tolist()
-    spaced = np.linspace(start, end - 1, max(2, count - len(near) - len(flagged) - 2)).astype(int).tolist()
-    return sorted({*near, peak, *flagged, *spaced, first.step if first else start})
-
-
-class _Rows:
-    """Numbers each (phase, name) in the order first seen."""
-
-    def __init__(self) -> None:
-        self.names: dict[tuple[str, str], int] = {}
-        self._by_identity: dict[int, int] = {}
-        self._by_outline: dict[Outline, np.ndarray] = {}
-
-    def of(self, outline: Outline) -> np.ndarray:
-        """The row of each entry; -1 for those that are not judged."""
-        if outline not in self._by_outline:
-            identities, firsts, inverse = np.unique(outline.identities, return_index=True, return_inverse=True)
-            for index in np.sort(firsts[outline.judged[firsts]]).tolist():
-                if (identity := int(outline.identities[index])) not in self._by_identity:
-                    name = outline.at(index)[0][:2]
-                    self._by_identity[identity] = self.names.setdefault(name, len(self.names))
-            rows = np.array([self._by_identity.get(identity, -1) for identity in identities.tolist()], np.int32)
-            self._by_outline = {**dict(list(self._by_outline.items())[-3:]), outline: rows[inverse]}
-        return self._by_outline[outline]
-
-
-def _column(step: StepPair, rows: _Rows, measurements: int) -> tuple[np.ndarray, dict[int, int | None]]:
-    in_a, in_b = rows.of(step.a.outline), rows.of(step.b.outline)
-    states = np.zeros(len(rows.names), np.int8)
-    states[in_a[step.left[step.judged]]] = _EQUAL
-    states[in_a[step.only_a]] = states[in_b[step.only_b]] = _ONE_SIDED
-    differing_rows, firsts = np.unique(in_a[step.left[step.differing]], return_index=True)
-    states[differing_rows] = _DIFFERS
-    pairs = np.sort(step.differing[firsts])[:measurements].tolist()
-    return states, {int(in_a[step.left[pair]]): measure(step, pair).max_ulp for pair in pairs}
-
-
-def spread(pair: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[GrowthPoint, ...]]:
-    if pair.end == pair.offset:
+def spread(traces: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[GrowthPoint, ...]]:
+    if not traces.shared_steps:
         return SiteMap(), ()
-    growth, rows = Growth(pair), _Rows()
-    steps = _chosen_steps(pair, growth, first)
-    columns, budget = [], _MEASUREMENTS
+    growth = Growth(traces)
+    rows = _MapRows()
+    steps = _chosen_steps(traces, growth, first)
+    columns = []
     points: list[GrowthPoint] = []
+    measurements_left = _MEASUREMENTS
     for number in steps:
-        columns.append(_column(pair.step(number), rows, min(budget, _SITES)))
-        budget -= sum(ulp is not None for ulp in columns[-1][1].values())
+        column = _column(traces.step(number), rows, min(measurements_left, _SITES))
+        columns.append(column)
+        measurements_left -= len(column.ulps)
         points += growth.points(number, number + 1)
 
-    names = list(rows.names)
-    shown = set(np.linspace(0, len(names) - 1, min(len(names), _SITES)).astype(int).tolist())
-    for ordered in (list(enumerate(names)), list(enumerate(names))[::-1]):
-        shown |= set({phase: row for row, (phase, _) in ordered}.values())  # each phase's first and last
-    if first:
-        origin = rows.names[first.phase, first.site]
-        shown |= set(range(max(0, origin - 2), min(len(names), origin + 8)))
-    table = np.zeros((len(names), len(steps)), np.int8)
-    for column, (states, _) in enumerate(columns):
-        table[: len(states), column] = states
-    cells = tuple(
-        tuple(
-            Cell("differs", ulps[row]) if row in ulps else _CELLS[state]
-            for state, (_, ulps) in zip(table[row].tolist(), columns, strict=True)
-        )
-        for row in sorted(shown)
+    sites = list(rows.numbers)
+    shown = _chosen_rows(sites, first)
+    site_map = SiteMap(
+        sites=tuple(sites[row] for row in shown),
+        steps=tuple(steps),
+        cells=tuple(tuple(column.cell(row) for column in columns) for row in shown),
+        sites_left_out=len(sites) - len(shown),
     )
-    sites = tuple(names[row] for row in sorted(shown))
-    return SiteMap(sites, tuple(steps), cells, len(names) - len(shown)), tuple(points)
+    return site_map, tuple(points)
+
+
+class _MapRows:
+    """Gives each phase and name a row, in the order first seen. All the calls and paths of a module share it."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[str, str], int] = {}
+        self._by_identity: dict[int, int] = {}
+        self.of_entries = lru_cache(maxsize=4)(self._of_entries)
+
+    def _of_entries(self, outline: Outline) -> np.ndarray:
+        """The row of each entry; -1 for those that are not judged."""
+        identities, first_calls, inverse = np.unique(outline.identities, return_index=True, return_inverse=True)
+        for index in np.sort(first_calls[outline.judged[first_calls]]).tolist():
+            identity = int(outline.identities[index])
+            if identity not in self._by_identity:
+                site = outline.site(index)
+                self._by_identity[identity] = self.numbers.setdefault((site.phase, site.name), len(self.numbers))
+        rows = np.array([self._by_identity.get(identity, -1) for identity in identities.tolist()], np.int32)
+        return rows[inverse]
+
+
+@dataclass(frozen=True, eq=False)
+class _MapColumn:
+    states: np.ndarray  # of each row that was known by this step
+    ulps: dict[int, int]  # of the rows that were measured
+
+    def cell(self, row: int) -> Cell:
+        if row in self.ulps:
+            return Cell("differs", self.ulps[row])
+        if row >= len(self.states):
+            return _CELLS[_ABSENT]
+        return _CELLS[self.states[row]]
+
+
+def _column(step: StepPair, rows: _MapRows, measurements: int) -> _MapColumn:
+    """A row takes the worst state of its entries, and the size of the first that differs."""
+    baseline_rows = rows.of_entries(step.baseline.outline)
+    candidate_rows = rows.of_entries(step.candidate.outline)
+    pair_rows = baseline_rows[step.pairing.in_baseline]
+    states = np.full(len(rows.numbers), _ABSENT, np.int8)
+    states[pair_rows[step.judged]] = _EQUAL
+    states[baseline_rows[step.pairing.only_baseline]] = _ONE_SIDED
+    states[candidate_rows[step.pairing.only_candidate]] = _ONE_SIDED
+    differing_rows, first_in_row = np.unique(pair_rows[step.differing], return_index=True)
+    states[differing_rows] = _DIFFERS
+
+    ulps = {}
+    for pair in np.sort(step.differing[first_in_row])[:measurements].tolist():
+        ulp = measure(step, pair).max_ulp
+        if ulp is not None:
+            ulps[int(pair_rows[pair])] = ulp
+    return _MapColumn(states, ulps)
+
+
+def _chosen_steps(traces: TracePair, growth: Growth, first: Divergence | None) -> list[int]:
+    shared = traces.shared_steps
+    summaries, _ = traces.summaries(shared.start, shared.stop)
+    digests_a_step = int(summaries["sites"].mean()) + 1
+    count = max(2, min(_STEPS, _DIGESTS // digests_a_step))
+    if len(shared) <= count:
+        return list(shared)
+
+    loss_ulps, _ = growth.loss_ulps(shared.start, shared.stop)
+    chosen = [shared[loss_ulps.argmax()]]
+    if first:
+        chosen.append(first.step)
+        chosen += [first.step + shift for shift in _NEAR_STEPS[: count // 2] if first.step + shift in shared]
+    else:
+        chosen.append(shared.start)
+    # Some of the unequal steps, so that a brief second divergence does not fall between the columns.
+    unequal = traces.unequal_steps()
+    chosen += unequal[_evenly_spaced(range(len(unequal)), count // 6)].tolist()
+    chosen += _evenly_spaced(shared, max(2, count - len(chosen)))
+    return sorted(set(chosen))
+
+
+def _chosen_rows(sites: Sequence[tuple[str, str]], first: Divergence | None) -> list[int]:
+    rows = range(len(sites))
+    first_of_phase: dict[str, int] = {}
+    last_of_phase: dict[str, int] = {}
+    for row, (phase, _) in enumerate(sites):
+        first_of_phase.setdefault(phase, row)
+        last_of_phase[phase] = row
+    chosen = {*_evenly_spaced(rows, _SITES), *first_of_phase.values(), *last_of_phase.values()}
+    if first:
+        origin = sites.index((first.phase, first.site))
+        chosen.update(origin + shift for shift in _NEAR_SITES if origin + shift in rows)
+    return sorted(chosen)
+
+
+def _evenly_spaced(numbers: range, count: int) -> list[int]:
+    """At most `count` of these, from the first to the last."""
+    return np.linspace(numbers.start, numbers.stop - 1, min(len(numbers), count)).astype(int).tolist()

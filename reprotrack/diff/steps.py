@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from reprotrack.schema.sites import CONTEXT_PHASES, JUDGED_PHASES, Form, Site
+from reprotrack.results.comparison import Location
+from reprotrack.schema.sites import JUDGED_PHASES, PHASES, Form, Identity, Site
 from reprotrack.schema.trace import Entry, Trace
 
-_PHASES = {phase: number for number, phase in enumerate(JUDGED_PHASES + CONTEXT_PHASES)}
+_PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}  # the judged ones come first
 _SLOT = np.dtype([("identity", "i4"), ("phase", "i1"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")])
 
-# Gives each Site.identity a number. Readers whose steps are to be aligned share one.
-Identities = dict[tuple[str, str, str, bool], int]
+IdentityNumbers = dict[Identity, int]
+DigestsByName = dict[tuple[str, str], int]  # by a site's name and path
 
 
 class Outline:
-    """The sites of a step, without their digests. Most steps of a run share one."""
+    """The sites of a step, without their digests. Each array has an item for each entry of the step, in order."""
 
-    def __init__(self, trace: Trace, layouts: tuple[int, ...], parts: list[np.ndarray]) -> None:
-        self._trace, self._layouts = trace, layouts
-        self._starts = np.cumsum([0, *map(len, parts)])
-        self.slots = np.concatenate(parts) if parts else np.zeros(0, _SLOT)
+    def __init__(self, trace: Trace, layouts: tuple[int, ...], rows: list[np.ndarray]) -> None:
+        """`rows` holds the slots of each of these layouts."""
+        self._trace = trace
+        self._layouts = layouts
+        self._row_starts = np.cumsum([0, *map(len, rows)])
+        self.slots = np.concatenate(rows)
         self.identities: np.ndarray = self.slots["identity"]
         self.judged: np.ndarray = self.slots["phase"] < len(JUDGED_PHASES)
 
@@ -33,6 +35,7 @@ class Outline:
     @cached_property
     def calls(self) -> np.ndarray:
         """How often each entry's site was seen earlier in the step."""
+        # A stable sort puts each site's calls side by side, in order. The call is the distance from the first of them.
         order = np.argsort(self.identities, kind="stable")
         ordered = self.identities[order]
         calls = np.empty(len(order), np.int32)
@@ -40,39 +43,71 @@ class Outline:
         return calls
 
     def in_phase(self, *phases: str) -> np.ndarray:
-        wanted = np.zeros(len(_PHASES), bool)
-        wanted[[_PHASES[phase] for phase in phases]] = True
+        """Whether each entry is in one of these phases."""
+        wanted = np.zeros(len(PHASES), bool)
+        wanted[[_PHASE_NUMBERS[phase] for phase in phases]] = True
         return wanted[self.slots["phase"]]
 
     def at(self, index: int) -> tuple[Site, Form]:
-        block = int(self._starts.searchsorted(index, side="right")) - 1
-        return self._trace.layout(self._layouts[block])[index - self._starts[block]]
+        row = int(self._row_starts.searchsorted(index, side="right")) - 1
+        return self._trace.layout(self._layouts[row])[index - self._row_starts[row]]
+
+    def site(self, index: int) -> Site:
+        return self.at(index)[0]
 
 
 class Step:
+    """One step of one trace: an outline, and a digest for each of its entries."""
+
     def __init__(self, trace: Trace, number: int, outline: Outline) -> None:
-        self.trace, self.number, self.outline = trace, number, outline
-        self.digests, self._position = self.trace.digests(number)
+        self.trace = trace
+        self.number = number
+        self.outline = outline
+        self.digests, self._first_position = trace.digests(number)
+
+    @property
+    def hash(self) -> int:
+        return int(self.trace.steps["hash"][self.number])
+
+    def has_flag(self, flag: int) -> bool:
+        return bool(self.trace.steps["flags"][self.number] & flag)
 
     def entry(self, index: int) -> Entry:
         site, form = self.outline.at(index)
-        return Entry(site, int(self.outline.calls[index]), form, int(self.digests[index]), self._position + int(index))
+        call = int(self.outline.calls[index])
+        return Entry(site, call, form, int(self.digests[index]), self._first_position + int(index))
 
-    def entries(self, indices: Iterable[int]) -> list[Entry]:
-        return [self.entry(index) for index in indices]
+    def locate(self, entry: Entry) -> Location:
+        """Where this entry's site is, if it is placed in this step."""
+        site = entry.site
+        return Location(self.trace.key, self.number, site.phase, site.name, site.path, entry.call, site.no_grad)
 
-    def latest(self, *phases: str) -> dict[tuple[str, str], int]:
-        """The last digest of each (name, path) in these phases."""
-        indices = np.flatnonzero(self.outline.in_phase(*phases))[::-1]
-        _, firsts = np.unique(self.outline.identities[indices], return_index=True)
-        return {self.outline.at(index)[0][1:3]: int(self.digests[index]) for index in np.sort(indices[firsts])}
+    def latest(self, phase: str) -> DigestsByName:
+        """The last digest of each site in a phase."""
+        backwards = np.flatnonzero(self.outline.in_phase(phase))[::-1]
+        _, last_calls = np.unique(self.outline.identities[backwards], return_index=True)
+        digests = {}
+        for index in np.sort(backwards[last_calls]):
+            site = self.outline.site(index)
+            digests[site.name, site.path] = int(self.digests[index])
+        return digests
 
 
 class StepReader:
-    def __init__(self, trace: Trace, identities: Identities | None = None) -> None:
+    """Opens a trace's steps by number: `reader[3]`.
+
+    Most steps of a run see the same sites, and only their digests change. So the sites are turned into an Outline
+    once, and opening a further step costs little more than reading its digests. Steps with the same layouts get the
+    very same Outline while it is cached, so callers can cache their own work by it.
+
+    An outline holds numbers in place of the sites' identities. Outlines of two traces can be set against each other
+    only if their readers were given the same `numbers`.
+    """
+
+    def __init__(self, trace: Trace, numbers: IdentityNumbers | None = None) -> None:
         self.trace = trace
-        self._identities = {} if identities is None else identities
-        self._part = lru_cache(maxsize=256)(self._read_part)
+        self._numbers = {} if numbers is None else numbers
+        self._slots = lru_cache(maxsize=256)(self._read_slots)
         self._outline = lru_cache(maxsize=8)(self._read_outline)
 
     def __len__(self) -> int:
@@ -82,14 +117,11 @@ class StepReader:
         return Step(self.trace, number, self._outline(self.trace.layouts(number)))
 
     def _read_outline(self, layouts: tuple[int, ...]) -> Outline:
-        return Outline(self.trace, layouts, [self._part(layout) for layout in layouts])
+        return Outline(self.trace, layouts, [self._slots(layout) for layout in layouts])
 
-    def _read_part(self, layout: int) -> np.ndarray:
-        known = self._identities
-        return np.array(
-            [
-                (known.setdefault(site[:4], len(known)), _PHASES[site.phase], *site[3:])
-                for site, _ in self.trace.layout(layout)
-            ],
-            _SLOT,
-        )
+    def _read_slots(self, layout: int) -> np.ndarray:
+        slots = []
+        for site, _ in self.trace.layout(layout):
+            number = self._numbers.setdefault(site.identity, len(self._numbers))
+            slots.append((number, _PHASE_NUMBERS[site.phase], site.no_grad, site.detail, site.replicated))
+        return np.array(slots, _SLOT)

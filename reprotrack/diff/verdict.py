@@ -1,96 +1,136 @@
-"""The rules that turn what was found into a verdict."""
+"""The rules that turn what was found into a verdict.
+
+One differing digest proves that runs diverged. Equal digests prove much less: runs are identical, or within a
+tolerance, only if nothing leaves a doubt that all of both was compared. With any doubt they are inconclusive.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
 from reprotrack.diff.measure import measure
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.numerics.dtypes import DTYPES
+from reprotrack.numerics.dtypes import have_distance
 from reprotrack.results.comparison import Gap, Location, Measurement, Verdict
 from reprotrack.schema.record import Record
-from reprotrack.schema.trace_format import ENDS_STEP, split_key
+from reprotrack.schema.trace_format import split_key
 
 
-class Judgement(NamedTuple):
+class Ruling(NamedTuple):
+    """A verdict with its reason."""
+
     verdict: Verdict
     reason: str
-    beyond: Measurement | None = None
+    beyond_tolerance: Measurement | None = None
+
+
+TOLERATED = Ruling("within_tolerance", "every differing value was checked and is within the tolerance")
 
 
 def judge(
-    baseline: Record, candidate: Record, pairs: list[TracePair], found: Scan, tolerance: Tolerance | None
-) -> Judgement:
-    doubt = _doubt(baseline, candidate, pairs)
-    if found.first is None:
-        if doubt := doubt or next((_gap_text(gap, baseline, candidate) for gap in found.gaps), None):
-            compared = any(pair.end > pair.offset for pair in pairs)
-            return Judgement("inconclusive", f"no digest differs, but {doubt}" if compared else doubt)
-        return Judgement("identical", "every digest is equal")
-    if tolerance is None:
-        return Judgement("diverged", f"first at {place(found.first)}")
+    baseline: Record, candidate: Record, pairs: list[TracePair], scanned: Scan, tolerance: Tolerance | None
+) -> Ruling:
+    doubt = next(_doubts(baseline, candidate, pairs), None)
+    if scanned.first:
+        if tolerance is None:
+            return Ruling("diverged", f"first at {_place(scanned.first)}")
+        return _judge_by_tolerance(pairs, tolerance, doubt)
+    if doubt is None and scanned.gaps:
+        doubt = _gap_doubt(scanned.gaps[0], baseline, candidate)
+    if doubt is None:
+        return Ruling("identical", "every digest is equal")
+    if any(traces.shared_steps for traces in pairs):
+        return Ruling("inconclusive", f"no digest differs, but {doubt}")
+    return Ruling("inconclusive", doubt)
 
-    for pair in pairs:
-        for step in pair.unequal_pairs():
-            for number in step.differing.tolist():
-                site = measure(step, number, tolerance)
+
+def _judge_by_tolerance(pairs: list[TracePair], tolerance: Tolerance, doubt: str | None) -> Ruling:
+    """Measures every differing tensor of every step."""
+    for traces in pairs:
+        for step in traces.open_unequal_steps():
+            for pair in step.differing.tolist():
+                site = measure(step, pair, tolerance)
                 if problem := tolerance_problem(site):
-                    return Judgement("diverged", problem, site)
-            if not doubt and len(step.only_a) + len(step.only_b):
-                doubt = f"step {step.a.number} has sites in one run only"
-    if doubt:
-        return Judgement("inconclusive", f"every difference is within the tolerance, but {doubt}")
-    return Judgement("within_tolerance", "every differing value was checked and is within the tolerance")
-
-
-def place(at: Location) -> str:
-    return at.label if at.phase == "array" else f"step {at.step}, {at.phase}, {at.label}"
+                    return Ruling("diverged", problem, site)
+            has_gap = len(step.pairing.only_baseline) or len(step.pairing.only_candidate)
+            if has_gap and doubt is None:
+                doubt = f"step {step.number} has sites in one run only"
+    if doubt is not None:
+        return Ruling("inconclusive", f"every difference is within the tolerance, but {doubt}")
+    return TOLERATED
 
 
 def tolerance_problem(site: Measurement) -> str | None:
     """Why a differing site does not count as within the tolerance that it was measured with."""
-    a, b, found = site.baseline_form, site.candidate_form, site.difference
-    if a.shape != b.shape:
-        return f"the shapes differ at {place(site)}, which no tolerance allows"
-    if found and found.beyond:
-        least = "at least " if site.sampled else ""
-        return f"{least}{found.beyond:,} of the values at {place(site)} exceed the tolerance"
-    if a.dtype not in DTYPES or b.dtype not in DTYPES or DTYPES[a.dtype].components != DTYPES[b.dtype].components:
-        return f"the tolerance cannot be checked at {place(site)}: {a.dtype} and {b.dtype} values have no distance"
-    if not found or site.sampled or (not found.differing and a.dtype == b.dtype):
-        how = "was not kept whole" if found else "was not kept"
-        return (
-            f"the tolerance cannot be checked at {place(site)}: that tensor {how} "
-            "(record both runs with a larger --keep or reprotrack.keep)"
-        )
+    baseline, candidate = site.baseline_form, site.candidate_form
+    difference = site.difference
+    if baseline.shape != candidate.shape:
+        return f"the shapes differ at {_place(site)}, which no tolerance allows"
+    if difference and difference.beyond:
+        exceeding = f"{difference.beyond:,} of the values at {_place(site)} exceed the tolerance"
+        return f"at least {exceeding}" if site.sampled else exceeding
+
+    unchecked = f"the tolerance cannot be checked at {_place(site)}"
+    advice = "record both runs with a larger --keep or reprotrack.keep"
+    if not have_distance(baseline.dtype, candidate.dtype):
+        return f"{unchecked}: {baseline.dtype} and {candidate.dtype} values have no distance"
+    if difference is None:
+        return f"{unchecked}: that tensor was not kept ({advice})"
+    # If the digests differ and the kept values do not, those are not all that was digested.
+    missed_the_difference = not difference.differing and baseline.dtype == candidate.dtype
+    if site.sampled or missed_the_difference:
+        return f"{unchecked}: that tensor was not kept whole ({advice})"
     return None
 
 
-def _doubt(baseline: Record, candidate: Record, pairs: list[TracePair]) -> str | None:
-    """Why equal digests would not show that the runs are the same."""
+def _doubts(baseline: Record, candidate: Record, pairs: list[TracePair]) -> Iterator[str]:
+    """Why equal digests would not show that the runs are the same; the most telling reason first."""
     for side, record, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
-        if why := record.incomplete:
-            return f"the {side} is incomplete: {why}"
-        if not other.incomplete and (key := next((key for key in record.traces if key not in other.traces), None)):
-            process, rank = split_key(key)
-            return f"only the {side} has rank {rank}" + (f" of program {process + 1}" if process else "")
-    for pair in pairs:
-        a, b = (int((reader.trace.steps["flags"] & ENDS_STEP).sum()) for reader in (pair.a, pair.b))
-        if a != b + pair.offset:
-            return f"the baseline ends after {a:,} steps and the candidate after {b + pair.offset:,}"
-        if len(pair.a) != len(pair.b) + pair.offset:
-            side, reader = ("baseline", pair.a) if len(pair.a) > a else ("candidate", pair.b)
-            if reader[len(reader) - 1].outline.judged.any():
-                return f"only the {side} computed more after its last optimizer step"
-    if not any(pair.a[number].outline.judged.any() for pair in pairs for number in range(pair.offset, pair.end)):
-        return "the runs recorded no tensor"
-    return None
+        if record.incomplete:
+            yield f"the {side} is incomplete: {record.incomplete}"
+        if not other.incomplete:  # or else that is why it lacks a trace
+            yield from (f"only the {side} has {_trace_name(key)}" for key in record.traces if key not in other.traces)
+    for traces in pairs:
+        yield from _length_doubts(traces)
+    if not any(map(_hold_a_judged_digest, pairs)):
+        yield "the runs recorded no tensor"
 
 
-def _gap_text(gap: Gap, baseline: Record, candidate: Record) -> str:
-    text = f"only the {gap.side} has {gap.sites:,} of the sites, the first at {place(gap.first)}"
+def _length_doubts(traces: TracePair) -> Iterator[str]:
+    baseline_steps = traces.baseline.trace.whole_steps
+    candidate_steps = traces.candidate.trace.whole_steps + traces.offset
+    if baseline_steps != candidate_steps:
+        yield f"the baseline ends after {baseline_steps:,} steps and the candidate after {candidate_steps:,}"
+    elif len(traces.baseline) != len(traces.candidate) + traces.offset:
+        for side, reader in (("baseline", traces.baseline), ("candidate", traces.candidate)):
+            went_on = len(reader) > reader.trace.whole_steps
+            if went_on and reader[len(reader) - 1].outline.judged.any():
+                yield f"only the {side} computed more after its last optimizer step"
+
+
+def _hold_a_judged_digest(traces: TracePair) -> bool:
+    return any(traces.baseline[number].outline.judged.any() for number in traces.shared_steps)
+
+
+def _gap_doubt(gap: Gap, baseline: Record, candidate: Record) -> str:
+    text = f"only the {gap.side} has {gap.sites:,} of the sites, the first at {_place(gap.first)}"
     if baseline.info.level != candidate.info.level:
         return f"{text} (the levels are {baseline.info.level} and {candidate.info.level})"
-    return f"{text} (without gradients, as in validation)" if gap.first.no_grad else text
+    if gap.first.no_grad:
+        return f"{text} (without gradients, as in validation)"
+    return text
+
+
+def _trace_name(key: str) -> str:
+    process, rank = split_key(key)
+    return f"rank {rank} of program {process + 1}" if process else f"rank {rank}"
+
+
+def _place(at: Location) -> str:
+    """Shorter than in a report, since the JSON gives the call and the rank beside a reason."""
+    if at.phase == "array":
+        return at.label
+    return f"step {at.step}, {at.phase}, {at.label}"

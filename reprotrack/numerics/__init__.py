@@ -1,1 +1,1 @@
-"""Digests and ULP statistics, on the CPU and on CUDA."""
+"""Digests and ULP statistics on the CPU. The CUDA kernels must give the same results as these."""

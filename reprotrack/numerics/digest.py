@@ -19,10 +19,11 @@ def form_seed(dtype: str, shape: Sequence[int]) -> int:
 
 
 def leaf_count(size: int) -> int:
-    return -(-size // LEAF)
+    return (size + LEAF - 1) // LEAF
 
 
 def padding(size: int) -> bytes:
+    """The zeros that follow data of this size."""
     return bytes(-size % BLOCK)
 
 

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 class Dtype(NamedTuple):
     kind: Literal["float", "int", "uint"]
     size: int  # bytes of one real component
-    mantissa: int = 0
-    bias: int = 0
+    mantissa: int = 0  # stored bits
+    bias: int = 0  # of the exponent
     # How a float spells its non-numbers. ieee: the top exponent. fn: all bits set, no infinity. fnuz: the pattern of
     # negative zero, no infinity. unsigned: as fn, with no sign bit.
     special: Literal["ieee", "fn", "fnuz", "unsigned"] = "ieee"
-    components: int = 1
+    components: int = 1  # 2 for a complex number
 
     @property
     def itemsize(self) -> int:
@@ -37,3 +37,10 @@ DTYPES: dict[str, Dtype] = {
     **{f"int{8 * size}": Dtype("int", size) for size in (1, 2, 4, 8)},
     **{f"uint{8 * size}": Dtype("uint", size) for size in (1, 2, 4, 8)},
 }
+
+
+def have_distance(baseline: str, candidate: str) -> bool:
+    """Whether values of these dtypes can be set against each other: both are numbers, and both real or both complex."""
+    if baseline not in DTYPES or candidate not in DTYPES:
+        return False
+    return DTYPES[baseline].components == DTYPES[candidate].components

@@ -1,7 +1,12 @@
-"""ULP statistics with numpy alone: the distance on a dtype's ordered line of values."""
+"""ULP statistics with numpy alone.
+
+Sort all the values of a dtype: the ULP distance of two values is how many places apart they are. It is computed from
+their bits, so it also works for the dtypes that numpy lacks, such as bfloat16.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,54 +17,74 @@ from reprotrack.numerics.dtypes import DTYPES, Dtype
 Buffer = bytes | bytearray | memoryview | np.ndarray
 
 _PIECE = 1 << 20  # values at a time, which bounds the float64 temporaries
-_POWERS = np.uint64(1) << np.arange(64, dtype=np.uint64)
+_POWERS_OF_TWO = np.uint64(1) << np.arange(64, dtype=np.uint64)
+_BINS = 65  # a distance has 0 to 64 bits
+_LARGEST_DISTANCE = (1 << 64) - 1
 
 
-def bits_of(data: Buffer, dtype: str) -> np.ndarray:
+def _bits_of(data: Buffer, dtype: str) -> np.ndarray:
     """The real components of native-order data, as a flat array of unsigned integers."""
-    raw = np.ascontiguousarray(data).reshape(-1) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-    return raw.view(f"u{DTYPES[dtype].size}")
+    if not isinstance(data, np.ndarray):
+        data = np.frombuffer(data, np.uint8)
+    return np.ascontiguousarray(data).reshape(-1).view(f"u{DTYPES[dtype].size}")
 
 
 @cache
-def byte_values(dtype: Dtype) -> np.ndarray:
+def _byte_values(dtype: Dtype) -> np.ndarray:
     """The value of each of an 8-bit float's 256 patterns."""
     codes = np.arange(256)
     if dtype.special == "unsigned":
         return np.where(codes == 255, np.nan, np.ldexp(1.0, codes - dtype.bias))
     exponent, fraction = np.divmod(codes & 127, 1 << dtype.mantissa)
-    values = np.ldexp(fraction / (1 << dtype.mantissa) + (exponent > 0), np.maximum(exponent, 1) - dtype.bias)
+    is_normal = exponent > 0
+    values = np.ldexp(is_normal + fraction / (1 << dtype.mantissa), np.maximum(exponent, 1) - dtype.bias)
     if dtype.special == "ieee":
         values = np.where(exponent == exponent.max(), np.where(fraction, np.nan, np.inf), values)
+    elif dtype.special == "fn":
+        values[codes & 127 == 127] = np.nan
     else:
-        values[(codes & 127 == 127) if dtype.special == "fn" else (codes == 128)] = np.nan
+        values[128] = np.nan
     return np.where(codes & 128, -values, values)
 
 
 def to_float64(data: Buffer, dtype: str) -> np.ndarray:
-    kind, bits = DTYPES[dtype], bits_of(data, dtype)
-    if kind.kind == "float" and kind.size == 1:
-        return byte_values(kind)[bits]
+    """A flat array, with two values for each complex element."""
+    spec = DTYPES[dtype]
+    bits = _bits_of(data, dtype)
+    if spec.kind == "float" and spec.size == 1:
+        return _byte_values(spec)[bits]
     with np.errstate(invalid="ignore"):  # signalling NaNs
         if dtype == "bfloat16":
             return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-        return bits.view(f"{kind.kind[0]}{kind.size}").astype(np.float64)
+        return bits.view(f"{spec.kind}{8 * spec.size}").astype(np.float64)
 
 
-def _ordered(bits: np.ndarray, dtype: Dtype) -> np.ndarray:
-    wide, sign = bits.astype(np.uint64), np.uint64(1 << (8 * dtype.size - 1))
-    if dtype.kind == "uint" or dtype.special == "unsigned":
-        return wide
-    if dtype.kind == "int":
-        return wide ^ sign
-    magnitude = wide & (sign - np.uint64(1))
-    return np.where(wide & sign, sign - magnitude, sign + magnitude)
+def holds_nan(data: Buffer, dtype: str) -> bool:
+    """False for any dtype that is not a float of DTYPES."""
+    if dtype not in DTYPES or DTYPES[dtype].kind != "float":
+        return False
+    bits = _bits_of(data, dtype)
+    pieces = (bits[start : start + _PIECE] for start in range(0, len(bits), _PIECE))
+    return any(np.isnan(to_float64(piece, dtype)).any() for piece in pieces)
 
 
-def distances(a: Buffer, b: Buffer, dtype: str) -> np.ndarray:
+def _places(data: Buffer, dtype: str) -> np.ndarray:
+    """Each value's place among the sorted values of its dtype, as uint64. +0 and -0 share one."""
+    spec = DTYPES[dtype]
+    bits = _bits_of(data, dtype).astype(np.uint64)
+    sign = np.uint64(1 << (8 * spec.size - 1))
+    if spec.kind == "uint" or spec.special == "unsigned":
+        return bits
+    if spec.kind == "int":
+        return bits ^ sign
+    magnitude = bits & (sign - np.uint64(1))
+    return np.where(bits & sign, sign - magnitude, sign + magnitude)
+
+
+def distances(baseline: Buffer, candidate: Buffer, dtype: str) -> np.ndarray:
     """Each pair's ULP distance, as uint64. It means nothing where either is NaN."""
-    left, right = (_ordered(bits_of(data, dtype), DTYPES[dtype]) for data in (a, b))
-    return np.maximum(left, right) - np.minimum(left, right)
+    places = _places(baseline, dtype), _places(candidate, dtype)
+    return np.maximum(*places) - np.minimum(*places)
 
 
 def difference(
@@ -71,55 +96,94 @@ def difference(
     tolerance: Tolerance | None = None,
 ) -> Difference:
     """Compares equally many values. Both dtypes must be in DTYPES."""
-    other = candidate_dtype or dtype
-    all_a, all_b = bits_of(baseline, dtype), bits_of(candidate, other)
-    if len(all_a) != len(all_b):
-        raise ValueError(f"cannot compare {len(all_a)} values with {len(all_b)}")
-    differing = nonfinite = nans = beyond = max_ulp = 0
-    ulp_sum = max_abs = max_rel = 0.0
-    histogram = np.zeros(65, np.int64)
-    for start in range(0, len(all_a), _PIECE):
-        a, b = all_a[start : start + _PIECE], all_b[start : start + _PIECE]
-        x, y = to_float64(a, dtype), to_float64(b, other)
-        both_nan = np.isnan(x) & np.isnan(y)
-        changed = a != b if other == dtype else (x != y) & ~both_nan
-        finite = changed & np.isfinite(x) & np.isfinite(y)
-        payloads = int((changed & both_nan).sum())
-        nans += int(both_nan.sum())
-        differing += int(changed.sum())
-        nonfinite += int((changed & ~finite).sum()) - payloads
-        histogram[0] += payloads
+    candidate_dtype = candidate_dtype or dtype
+    baseline_bits = _bits_of(baseline, dtype)
+    candidate_bits = _bits_of(candidate, candidate_dtype)
+    if len(baseline_bits) != len(candidate_bits):
+        raise ValueError(f"cannot compare {len(baseline_bits)} values with {len(candidate_bits)}")
+    tally = _DifferenceTally(dtype, candidate_dtype, tolerance)
+    for start in range(0, len(baseline_bits), _PIECE):
+        tally.add(baseline_bits[start : start + _PIECE], candidate_bits[start : start + _PIECE])
+    return tally.result()
+
+
+class _DifferenceTally:
+    """Gathers the figures of a `Difference`, one piece of the two tensors at a time."""
+
+    def __init__(self, baseline_dtype: str, candidate_dtype: str, tolerance: Tolerance | None) -> None:
+        self._baseline_dtype = baseline_dtype
+        self._candidate_dtype = candidate_dtype
+        self._same_dtype = baseline_dtype == candidate_dtype  # otherwise there are errors, but no ULP distance
+        self._tolerance = tolerance
+        self._total = self._differing = self._nonfinite = self._nans = self._beyond = self._max_ulp = 0
+        self._ulp_sum = self._max_abs = self._max_rel = 0.0
+        self._histogram = np.zeros(_BINS, np.int64)
+
+    def add(self, baseline_bits: np.ndarray, candidate_bits: np.ndarray) -> None:
+        baseline = to_float64(baseline_bits, self._baseline_dtype)
+        candidate = to_float64(candidate_bits, self._candidate_dtype)
+        both_nan = np.isnan(baseline) & np.isnan(candidate)
+        changed = baseline_bits != candidate_bits if self._same_dtype else (baseline != candidate) & ~both_nan
+        finite = changed & np.isfinite(baseline) & np.isfinite(candidate)
+        other_payloads = int((changed & both_nan).sum())  # they differ, by 0 ULP
+
+        self._total += len(baseline)
+        self._nans += int(both_nan.sum())
+        self._differing += int(changed.sum())
+        self._nonfinite += int((changed & ~finite).sum()) - other_payloads
+        self._histogram[0] += other_payloads
         if not finite.any():
-            continue
-        x, y = x[finite], y[finite]
-        with np.errstate(over="ignore"):
-            error = np.abs(x - y)
-        passes = np.zeros(len(x), bool)
-        if other == dtype:
-            ulp = distances(a[finite], b[finite], dtype)
-            if DTYPES[dtype].kind != "float":
-                error = ulp.astype(np.float64)  # exact where float64 cannot tell large integers apart
-            max_ulp = max(max_ulp, int(ulp.max()))
-            ulp_sum += float(ulp.sum(dtype=np.float64))
-            histogram += np.bincount(_POWERS.searchsorted(ulp, side="right"), minlength=65)
-            if tolerance and tolerance.ulp is not None:
-                passes = ulp <= np.uint64(min(tolerance.ulp, (1 << 64) - 1))
-        scale = np.maximum(np.abs(x), np.abs(y))
-        max_abs = max(max_abs, float(error.max()))
-        max_rel = max(max_rel, min(2.0, float((error / np.where(scale, scale, 1)).max())))
-        if tolerance and (tolerance.atol is not None or tolerance.rtol is not None):
-            passes |= error <= (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(x)
-        beyond += int((~passes).sum())
-    same_line = other == dtype
-    return Difference(
-        total=len(all_a),
-        differing=differing,
-        max_ulp=max_ulp if same_line else None,
-        mean_ulp=ulp_sum / max(1, differing - nonfinite) if same_line else None,
-        max_abs=max_abs,
-        max_rel=max_rel,
-        nonfinite=nonfinite,
-        nans=nans,
-        beyond=beyond + nonfinite if tolerance else None,
-        histogram=tuple(np.trim_zeros(histogram, "b").tolist()) if same_line else (),
-    )
+            return
+        ulps = None
+        if self._same_dtype:
+            ulps = distances(baseline_bits[finite], candidate_bits[finite], self._baseline_dtype)
+            self._add_distances(ulps)
+        self._add_errors(baseline[finite], candidate[finite], ulps)
+
+    def _add_distances(self, ulps: np.ndarray) -> None:
+        self._max_ulp = max(self._max_ulp, int(ulps.max()))
+        self._ulp_sum += float(ulps.sum(dtype=np.float64))
+        bit_lengths = _POWERS_OF_TWO.searchsorted(ulps, side="right")
+        self._histogram += np.bincount(bit_lengths, minlength=_BINS)
+
+    def _add_errors(self, baseline: np.ndarray, candidate: np.ndarray, ulps: np.ndarray | None) -> None:
+        if ulps is not None and DTYPES[self._baseline_dtype].kind != "float":
+            errors = ulps.astype(np.float64)  # exact where float64 cannot tell large integers apart
+        else:
+            with np.errstate(over="ignore"):
+                errors = np.abs(baseline - candidate)
+        scale = np.maximum(np.abs(baseline), np.abs(candidate))
+        largest_relative = float((errors / np.where(scale, scale, 1)).max())
+        self._max_abs = max(self._max_abs, float(errors.max()))
+        self._max_rel = max(self._max_rel, min(2.0, largest_relative))  # only an overflow gives more than 2
+
+        tolerance = self._tolerance
+        if tolerance is None:
+            return
+        passes = np.zeros(len(errors), bool)
+        if tolerance.ulp is not None and ulps is not None:
+            passes |= ulps <= np.uint64(min(tolerance.ulp, _LARGEST_DISTANCE))
+        if tolerance.atol is not None or tolerance.rtol is not None:
+            passes |= errors <= (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(baseline)
+        self._beyond += int((~passes).sum())
+
+    def result(self) -> Difference:
+        without_ulp = Difference(
+            total=self._total,
+            differing=self._differing,
+            max_ulp=None,
+            mean_ulp=None,
+            max_abs=self._max_abs,
+            max_rel=self._max_rel,
+            nonfinite=self._nonfinite,
+            nans=self._nans,
+            beyond=self._beyond + self._nonfinite if self._tolerance else None,
+        )
+        if not self._same_dtype:
+            return without_ulp
+        return replace(
+            without_ulp,
+            max_ulp=self._max_ulp,
+            mean_ulp=self._ulp_sum / max(1, self._differing - self._nonfinite),
+            histogram=tuple(np.trim_zeros(self._histogram, "b").tolist()),
+        )

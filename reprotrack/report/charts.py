@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from reprotrack.results.comparison import Cell, Comparison, GrowthPoint
+from reprotrack.results.comparison import Cell, Comparison, Divergence, GrowthPoint, SiteMap
 
 _ROWS = 40  # about; more sites than this share rows
 _BARS = 16
@@ -22,9 +22,20 @@ class Tick:
     label: str
     strong: bool = False
 
+    @property
+    def shift(self) -> int:
+        """The percentage of the label that lies left of its place. At an edge, a centred one would stick out."""
+        if self.at < 4:
+            return 0
+        if self.at > 96:
+            return 100
+        return 50
+
 
 @dataclass(frozen=True)
-class Block:
+class MapPatch:
+    """Neighbouring cells of a row that look alike."""
+
     column: int
     width: int
     shade: str
@@ -35,7 +46,7 @@ class Block:
 class MapRow:
     phase: str  # empty where it is the phase of the row above
     label: str
-    blocks: tuple[Block, ...]
+    patches: tuple[MapPatch, ...]
     origin: int | None  # the column of the first divergence, if this is its row
 
 
@@ -45,7 +56,7 @@ class MapChart:
     columns: int
     ticks: tuple[Tick, ...]
     shades: frozenset[str]
-    merged: bool
+    merged: bool  # some rows stand for several sites
 
 
 @dataclass(frozen=True)
@@ -69,12 +80,13 @@ class Bar:
     percent: float
 
 
-def short_number(number: int) -> str:
+def _short_number(number: int) -> str:
     if number >= 10**12:
         return f"{number:.0e}".replace("+", "")
     for size, suffix in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
         if number >= size:
-            return f"{number / size:.{1 if number < 10 * size else 0}f}".removesuffix(".0") + suffix
+            decimals = 1 if number < 10 * size else 0
+            return f"{number / size:.{decimals}f}".removesuffix(".0") + suffix
     return str(number)
 
 
@@ -85,39 +97,54 @@ def _shade(cell: Cell) -> str:
 
 
 def _worst(cells: Sequence[Cell]) -> Cell:
-    return max(cells, key=lambda cell: (_SEVERITY[cell.state], -1 if cell.max_ulp is None else cell.max_ulp))
+    return max(cells, key=lambda cell: (_SEVERITY[cell.state], cell.max_ulp is not None, cell.max_ulp or 0))
 
 
-def _blocks(cells: Sequence[Cell], steps: Sequence[int]) -> tuple[Block, ...]:
-    blocks = []
-    for cell, run in groupby(enumerate(cells), key=lambda item: item[1]):
-        columns = [column for column, _ in run]
-        first, last = steps[columns[0]], steps[columns[-1]]
-        when = f"step {first}" if first == last else f"steps {first}–{last}"
+def _patches(cells: Sequence[Cell], steps: Sequence[int]) -> tuple[MapPatch, ...]:
+    patches = []
+    column = 0
+    for cell, alike in groupby(cells):
+        width = len(list(alike))
         if cell.state != "absent":
-            tip = "" if cell.state == "equal" else when if cell.max_ulp is None else f"{when}: {cell.max_ulp:,} ULP"
-            blocks.append(Block(columns[0], len(columns), _shade(cell), tip))
-    return tuple(blocks)
+            patches.append(MapPatch(column, width, _shade(cell), _tip(cell, steps[column], steps[column + width - 1])))
+        column += width
+    return tuple(patches)
 
 
-def _groups(sites: Sequence[tuple[str, str]], origin: int | None, equal_start: bool) -> list[list[int]]:
+def _tip(cell: Cell, first_step: int, last_step: int) -> str:
+    if cell.state == "equal":
+        return ""
+    tip = f"step {first_step}" if first_step == last_step else f"steps {first_step}–{last_step}"
+    if cell.max_ulp is not None:
+        tip += f": {cell.max_ulp:,} ULP"
+    return tip
+
+
+def _site_groups(found: SiteMap, origin: int | None) -> list[list[int]]:
     """Neighbours of one phase share a row. The first divergent site and the next two keep their own.
 
     Initial weights that are all equal take one row, since they exist in one step only.
     """
-    size = math.ceil(len(sites) / _ROWS)
+    phases = [phase for phase, _ in found.sites]
+    initial = [row for phase, row in zip(phases, found.cells, strict=True) if phase == "init"]
+    equal_start = all(cell.state in ("equal", "absent") for row in initial for cell in row)
+    size = math.ceil(len(phases) / _ROWS)
     alone = range(0) if origin is None else range(origin, origin + 3)
 
-    def grouped(phases: Sequence[str]) -> list[list[int]]:
-        runs = (list(run) for _, run in groupby(range(len(sites)), lambda row: (phases[row], row in alone and row + 1)))
-        groups = []
-        for rows in runs:
-            step = len(rows) if equal_start and phases[rows[0]] == "init" else size
-            groups += [rows[start : start + step] for start in range(0, len(rows), step)]
+    def grouped(labels: Sequence[str]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        for site, label in enumerate(labels):
+            may_join = site > 0 and labels[site - 1] == label and site not in alone and site - 1 not in alone
+            if may_join and (len(groups[-1]) < size or (equal_start and label == "init")):
+                groups[-1].append(site)
+            else:
+                groups.append([site])
         return groups
 
-    groups = grouped([phase for phase, _ in sites])
-    return groups if len(groups) <= 1.5 * _ROWS else grouped([""] * len(sites))  # many small models, taking turns
+    groups = grouped(phases)
+    if len(groups) > 1.5 * _ROWS:  # many small models take turns, so phases have to share rows
+        return grouped([""] * len(phases))
+    return groups
 
 
 def _spaced(candidates: Sequence[Tick]) -> tuple[Tick, ...]:
@@ -129,66 +156,100 @@ def _spaced(candidates: Sequence[Tick]) -> tuple[Tick, ...]:
     return tuple(kept)
 
 
+def _middle_and_quarters(length: int) -> list[int]:
+    return [length // 2, length // 4, length * 3 // 4]
+
+
 def site_map(comparison: Comparison) -> MapChart | None:
-    found, first = comparison.site_map, comparison.first_divergence
+    found = comparison.site_map
     if not found.sites or not found.steps:
         return None
-    origin = origin_column = None
+    origin_site, origin_column = _origin(found, comparison.first_divergence)
+    rows = []
+    phase_above = None
+    for group in _site_groups(found, origin_site):
+        phase, label = found.sites[group[0]]
+        if len(group) > 1:
+            label += f" +{len(group) - 1}"
+        columns = zip(*(found.cells[site] for site in group), strict=True)
+        patches = _patches([_worst(cells) for cells in columns], found.steps)
+        mark = origin_column if group[0] == origin_site else None
+        rows.append(MapRow("" if phase == phase_above else phase, label, patches, mark))
+        phase_above = phase
+    shades = frozenset(patch.shade for row in rows for patch in row.patches)
+    ticks = _column_ticks(found.steps, origin_column)
+    return MapChart(tuple(rows), len(found.steps), ticks, shades, merged=len(rows) < len(found.sites))
+
+
+def _origin(found: SiteMap, first: Divergence | None) -> tuple[int | None, int | None]:
+    """The site and the column of the first divergence, if the map holds it."""
     if first and (first.phase, first.site) in found.sites and first.step in found.steps:
-        origin, origin_column = found.sites.index((first.phase, first.site)), found.steps.index(first.step)
+        return found.sites.index((first.phase, first.site)), found.steps.index(first.step)
+    return None, None
 
-    start = [cell for (phase, _), row in zip(found.sites, found.cells, strict=True) if phase == "init" for cell in row]
-    rows, above = [], None
-    for group in _groups(found.sites, origin, all(cell.state in ("equal", "absent") for cell in start)):
-        phase, name = found.sites[group[0]]
-        cells = [_worst(column) for column in zip(*(found.cells[row] for row in group), strict=True)]
-        label = name if len(group) == 1 else f"{name} +{len(group) - 1}"
-        mark = origin_column if group[0] == origin else None
-        rows.append(MapRow("" if phase == above else phase, label, _blocks(cells, found.steps), mark))
-        above = phase
 
-    count = len(found.steps)
-    columns = [*([] if origin_column is None else [origin_column]), 0, count - 1, *(count * n // 4 for n in (2, 1, 3))]
-    ticks = [Tick(100 * (at + 0.5) / count, str(found.steps[at]), at == origin_column) for at in columns]
-    shades = frozenset(block.shade for row in rows for block in row.blocks)
-    return MapChart(tuple(rows), count, _spaced(ticks), shades, len(rows) < len(found.sites))
+def _column_ticks(steps: Sequence[int], origin: int | None) -> tuple[Tick, ...]:
+    columns = [0, len(steps) - 1, *_middle_and_quarters(len(steps))]
+    if origin is not None:
+        columns.insert(0, origin)
+    return _spaced(
+        [Tick(100 * (column + 0.5) / len(steps), str(steps[column]), column == origin) for column in columns]
+    )
+
+
+class _GrowthScale:
+    """Steps run across. ULP runs up on a logarithmic scale, with zero one grid line below 1."""
+
+    def __init__(self, first_step: int, last_step: int, largest_ulp: int) -> None:
+        self._first_step = first_step
+        self._steps = last_step - first_step
+        digits = len(str(largest_ulp))
+        self._stride = math.ceil(digits / 4)  # powers of ten from one grid line to the next
+        self._decades = self._stride * math.ceil(digits / self._stride)
+
+    def x(self, step: int) -> float:
+        return round(100 * (step - self._first_step) / self._steps, 3)
+
+    def y(self, ulp: int) -> float:
+        if not ulp:
+            return 100.0
+        return round(100 - 100 * (self._stride + math.log10(ulp)) / (self._stride + self._decades), 2)
+
+    def grid(self) -> tuple[Tick, ...]:
+        levels = [0, *(10**power for power in range(0, self._decades + 1, self._stride))]
+        return tuple(Tick(self.y(level), _short_number(level)) for level in levels)
+
+    def dot(self, series: str, point: GrowthPoint, ulp: int) -> Dot:
+        tip = f"step {point.step}: {series} {ulp:,} ULP apart"
+        if series == "loss":
+            tip += f" ({point.baseline_loss:.9g} → {point.candidate_loss:.9g})"
+        return Dot(self.x(point.step), self.y(ulp), tip)
 
 
 def growth(comparison: Comparison) -> GrowthChart | None:
-    """ULP on a logarithmic scale with zero at the bottom, from a little before the first divergence."""
+    """From a little before the first divergence."""
     first = comparison.first_divergence
     if not first or len(comparison.growth) < 2:
         return None
     last = comparison.growth[-1].step
     start = max(comparison.growth[0].step, first.step - max(4, (last - first.step) // 10))
     points = [point for point in comparison.growth if point.step >= start]
-    values = {
+    distances = {
         "output": [(point, point.max_ulp) for point in points if point.max_ulp is not None],
         "loss": [(point, point.loss_ulp) for point in points if point.loss_ulp is not None],
     }
-    largest = max((ulp for series in values.values() for _, ulp in series), default=0)
+    largest = max((ulp for _, ulp in distances["output"] + distances["loss"]), default=0)
     if not largest or last == start:
         return None
-    stride = math.ceil(len(str(largest)) / 4)
-    decades = stride * math.ceil(len(str(largest)) / stride)
 
-    def x(step: int) -> float:
-        return round(100 * (step - start) / (last - start), 3)
-
-    def y(ulp: int) -> float:
-        return round(100 - 100 * (stride + math.log10(ulp)) / (stride + decades), 2) if ulp else 100.0
-
-    def dot(name: str, point: GrowthPoint, ulp: int) -> Dot:
-        losses = f" ({point.baseline_loss:.9g} → {point.candidate_loss:.9g})" if name == "loss" else ""
-        return Dot(x(point.step), y(ulp), f"step {point.step}: {name} {ulp:,} ULP apart{losses}")
-
-    steps = [first.step, last, start, *(start + (last - start) * n // 4 for n in (2, 1, 3))]
-    levels = [0, *(10**power for power in range(0, decades + 1, stride))]
-    return GrowthChart(
-        {name: tuple(dot(name, *pair) for pair in series) for name, series in values.items() if series},
-        _spaced([Tick(x(step), str(step), step == first.step) for step in steps]),
-        tuple(Tick(y(level), short_number(level)) for level in levels),
-    )
+    scale = _GrowthScale(start, last, largest)
+    series = {}
+    for name, measured in distances.items():
+        if measured:
+            series[name] = tuple(scale.dot(name, point, ulp) for point, ulp in measured)
+    labelled = [first.step, last, start, *(start + part for part in _middle_and_quarters(last - start))]
+    across = _spaced([Tick(scale.x(step), str(step), step == first.step) for step in labelled])
+    return GrowthChart(series, across, scale.grid())
 
 
 def histogram(counts: Sequence[int], nonfinite: int) -> tuple[Bar, ...]:
@@ -198,8 +259,9 @@ def histogram(counts: Sequence[int], nonfinite: int) -> tuple[Bar, ...]:
     if used:
         size = math.ceil((used[-1] - used[0] + 1) / _BARS)
         for bits in range(used[0], used[-1] + 1, size):
-            low, high = (1 << bits) >> 1, (1 << (bits + size - 1)) - 1
-            label = str(low) if low == high else f"{short_number(low)}–{short_number(high)}"
+            low = 2**bits // 2
+            high = 2 ** (bits + size - 1) - 1
+            label = str(low) if low == high else f"{_short_number(low)}–{_short_number(high)}"
             rows.append((label, sum(counts[bits : bits + size])))
     if nonfinite:
         rows.append(("NaN or ∞", nonfinite))

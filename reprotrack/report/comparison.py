@@ -76,7 +76,8 @@ def _run_lines(comparison: Comparison, everything: bool) -> Iterator[str]:
         yield from labelled("Resumed", _resume_lines(comparison.resume))
     if first:
         yield from _divergence_lines(comparison, first)
-    yield from labelled("Replicas", (f"in the {found.side}, {replica_text(found)}" for found in comparison.replicas))
+    replicas = [f"in the {found.side}, {replica_text(found.at, found.other_rank)}" for found in comparison.replicas]
+    yield from labelled("Replicas", replicas)
     if everything:
         yield from labelled("Suspects", _all_suspect_lines(comparison))
         yield from labelled("Other", _folded_lines(comparison.folded))

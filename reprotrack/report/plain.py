@@ -21,12 +21,12 @@ def strict_json(result: object) -> str:
     return json.dumps({"format": JSON_FORMAT, **jsonable(result)}, indent=2, allow_nan=False)
 
 
-def _builtin(value: Any) -> object:
+def _builtin(value: float | os.PathLike[str]) -> object:
     """For a path, and for numpy's float64."""
     return float(value) if isinstance(value, float) else os.fspath(value)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, dict):

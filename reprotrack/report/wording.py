@@ -7,7 +7,8 @@ from os.path import commonprefix
 from typing import Protocol
 
 from reprotrack.numerics.difference import Difference
-from reprotrack.results.comparison import Divergence, Location, Measurement, ReplicaMismatch
+from reprotrack.results.comparison import Divergence, Location, Measurement, site_label
+from reprotrack.results.public_comparison import PublicLocation
 from reprotrack.schema.sites import Form
 
 VALUE_WIDTH = 40  # characters of a fact's value in a line of text
@@ -160,6 +161,6 @@ def state_text(first: Divergence) -> str:
     return "; ".join(parts)
 
 
-def replica_text(mismatch: ReplicaMismatch) -> str:
-    at = mismatch.at
-    return f"rank {at.rank} disagrees with rank {mismatch.other_rank} at step {at.step}, {at.phase}, {at.label}"
+def replica_text(at: Location | PublicLocation, other_rank: int) -> str:
+    place = f"step {at.step}, {at.phase}, {site_label(at.site, at.path)}"
+    return f"rank {at.rank} disagrees with rank {other_rank} at {place}"

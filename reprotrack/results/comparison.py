@@ -1,9 +1,9 @@
-"""What a comparison finds. Steps are always in the baseline's numbering."""
+"""What a comparison finds. Steps are always in the baseline's numbering. public_comparison.py has its JSON."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from reprotrack.numerics.difference import Difference, Tolerance
 from reprotrack.schema.facts import Category
@@ -14,7 +14,15 @@ from reprotrack.schema.trace_format import split_key
 Verdict = Literal["identical", "within_tolerance", "diverged", "inconclusive"]
 Side = Literal["baseline", "candidate"]
 
-EXIT_CODES: dict[str, int] = {"identical": 0, "within_tolerance": 0, "diverged": 1, "inconclusive": 3}
+# The worst verdict comes first. Only a row of a table can be unreadable.
+EXIT_CODES = {"diverged": 1, "unreadable": 2, "inconclusive": 3, "within_tolerance": 0, "identical": 0}
+
+
+def site_label(site: str, path: str) -> str:
+    """A site with its path: `encoder[0].logits`, `fc.weight (backward)`."""
+    if not path or path.startswith(("[", ".")):
+        return site + path
+    return f"{site} ({path})"
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,9 @@ class Subject:
 
 @dataclass(frozen=True)
 class Location:
-    trace: str
+    """A site in one step of one trace."""
+
+    trace: str  # its key
     step: int
     phase: str  # "array" in files of arrays
     site: str  # module or parameter path
@@ -44,9 +54,7 @@ class Location:
 
     @property
     def label(self) -> str:
-        """The site with its path: `encoder[0].logits`, `fc.weight (backward)`."""
-        joined = not self.path or self.path[0] in "[."
-        return self.site + self.path if joined else f"{self.site} ({self.path})"
+        return site_label(self.site, self.path)
 
 
 @dataclass(frozen=True)
@@ -59,10 +67,16 @@ class Measurement(Location):
     sampled: bool = False  # the figures come from a sample, so they are lower bounds
 
     @property
+    def has_figures(self) -> bool:
+        """Whether any of the kept values differ."""
+        return self.difference is not None and self.difference.differing > 0
+
+    @property
     def max_ulp(self) -> int | None:
         """None where nothing with a distance was seen to differ, as in a sample that missed the difference."""
-        found = self.difference
-        return found.max_ulp if found and found.differing > found.nonfinite else None
+        if self.difference is None or self.difference.differing <= self.difference.nonfinite:
+            return None
+        return self.difference.max_ulp
 
 
 @dataclass(frozen=True)
@@ -95,12 +109,13 @@ class Suspect:
 
 @dataclass(frozen=True)
 class GrowthPoint:
+    """How far apart the runs are in one step."""
+
     step: int
     differs: bool
     baseline_loss: float | None = None
     candidate_loss: float | None = None
     loss_ulp: int | None = None
-    sites: int | None = None  # judged sites on both sides; None where the step was not opened
     differing_sites: int | None = None
     max_ulp: int | None = None  # over the module outputs that were kept, so a lower bound
 
@@ -140,12 +155,16 @@ class ReplicaMismatch:
 
 @dataclass(frozen=True)
 class Unrestored:
+    """State that a restarted run did not take over from its checkpoint."""
+
     state: Literal["generator", "optimizer", "scheduler", "data order", "buffers"]
     reason: str
 
 
 @dataclass(frozen=True)
 class Resume:
+    """The candidate restarted from one of the baseline's checkpoints."""
+
     step: int  # the baseline's step that the candidate began with
     not_restored: tuple[Unrestored, ...] = ()
     faithful: bool = False  # equal from there to the end of both runs
@@ -193,11 +212,26 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Unreadable:
+class UnreadableRun:
     """One of many candidates whose record could not be opened. The others are judged all the same."""
 
-    baseline: Subject
     candidate: Subject
     reason: str
-    verdict = "unreadable"
-    exit_code = 2
+    verdict: ClassVar[str] = "unreadable"
+
+
+@dataclass(frozen=True)
+class ComparisonTable:
+    """Candidates against one baseline, in the order they were named or found."""
+
+    baseline: Subject
+    rows: tuple[Comparison | UnreadableRun, ...]
+
+    @property
+    def verdict(self) -> str:
+        """The worst of the rows'."""
+        return min((row.verdict for row in self.rows), key=list(EXIT_CODES).index)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]

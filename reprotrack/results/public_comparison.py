@@ -12,6 +12,7 @@ from typing import Literal
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.comparison import (
     Comparison,
+    ComparisonTable,
     Divergence,
     GrowthPoint,
     Location,
@@ -20,6 +21,7 @@ from reprotrack.results.comparison import (
     Side,
     Subject,
     Suspect,
+    UnreadableRun,
     Verdict,
 )
 from reprotrack.schema.facts import Category
@@ -152,6 +154,32 @@ class PublicComparison:
     notes: tuple[PublicNote, ...]
 
 
+@dataclass(frozen=True)
+class PublicUnreadable:
+    candidate: PublicSubject
+    reason: str
+
+
+@dataclass(frozen=True)
+class PublicTable:
+    verdict: str  # the worst; an unreadable run counts as inconclusive
+    baseline: PublicSubject
+    comparisons: tuple[PublicComparison, ...]
+    unreadable: tuple[PublicUnreadable, ...]
+
+
+def public_table(table: ComparisonTable) -> PublicTable:
+    comparisons = []
+    unreadable = []
+    for row in table.rows:
+        if isinstance(row, UnreadableRun):
+            unreadable.append(PublicUnreadable(_subject(row.candidate), row.reason))
+        else:
+            comparisons.append(public_comparison(row))
+    verdict = "inconclusive" if table.verdict == UnreadableRun.verdict else table.verdict
+    return PublicTable(verdict, _subject(table.baseline), tuple(comparisons), tuple(unreadable))
+
+
 def public_comparison(comparison: Comparison) -> PublicComparison:
     first = comparison.first_divergence
     nearest = comparison.nearest_measured
@@ -160,8 +188,8 @@ def public_comparison(comparison: Comparison) -> PublicComparison:
         format=JSON_FORMAT,
         verdict=comparison.verdict,
         reason=comparison.reason,
-        baseline=public_subject(comparison.baseline),
-        candidate=public_subject(comparison.candidate),
+        baseline=_subject(comparison.baseline),
+        candidate=_subject(comparison.candidate),
         first_divergence=_divergence(first) if first else None,
         nearest_measured=_measurement(nearest) if nearest else None,
         differing_sites=tuple(map(_measurement, comparison.differing_sites)),
@@ -184,7 +212,7 @@ def public_comparison(comparison: Comparison) -> PublicComparison:
     )
 
 
-def public_subject(subject: Subject) -> PublicSubject:
+def _subject(subject: Subject) -> PublicSubject:
     return PublicSubject(subject.name, subject.id or None, subject.folder or None, subject.steps, subject.incomplete)
 
 

@@ -25,18 +25,20 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class _FactsFile:
+class FactsFile:
     facts: tuple[Fact, ...]
 
 
 def facts_path(folder: Path, key: str) -> Path:
     """Each trace's process writes its own facts. The first one's are facts.json."""
-    return folder / ("facts.json" if key == "0" else f"facts-{key}.json")
+    if key == "0":
+        return folder / "facts.json"
+    return folder / f"facts-{key}.json"
 
 
 def write_facts(path: Path, facts: Iterable[Fact]) -> None:
-    write_sealed(path, _FactsFile(tuple(sorted(facts, key=lambda fact: fact.id))))
+    write_sealed(path, FactsFile(tuple(sorted(facts, key=lambda fact: fact.id))))
 
 
 def read_facts(path: Path) -> dict[str, Fact]:
-    return {fact.id: fact for fact in read_sealed(path, _FactsFile).facts}
+    return {fact.id: fact for fact in read_sealed(path, FactsFile).facts}

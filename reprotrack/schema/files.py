@@ -19,7 +19,8 @@ _NAME = re.compile(rf"({SHARED_FILES}|{LOCAL_FILES})/([0-9a-f]{{32}})")
 
 def keep_file(folder: Path, content: bytes, *, local: bool) -> str:
     """Stores a copy and returns its name within the run folder."""
-    name = f"{LOCAL_FILES if local else SHARED_FILES}/{xxh3_128_hexdigest(content)}"
+    subfolder = LOCAL_FILES if local else SHARED_FILES
+    name = f"{subfolder}/{xxh3_128_hexdigest(content)}"
     path = folder / name
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
@@ -32,10 +33,11 @@ def read_kept_file(folder: Path, name: str) -> bytes | None:
     match = _NAME.fullmatch(name)
     if not match:
         raise DamagedRecord(folder, f"{name[:80]!r} is not the name of a kept file")
+    subfolder, checksum = match.groups()
     path = folder / name
-    if match[1] == LOCAL_FILES and not path.exists():
+    if subfolder == LOCAL_FILES and not path.exists():
         return None
     content = read_limited(path, limits.KEPT_FILE_BYTES)
-    if xxh3_128_hexdigest(content) != match[2]:
+    if xxh3_128_hexdigest(content) != checksum:
         raise DamagedRecord(path, "its checksum does not match")
     return content

@@ -19,6 +19,8 @@ from reprotrack.schema.trace_format import trace_keys, trace_path
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """An opened run folder. It may be incomplete, but all that it holds is as it was written."""
+
     folder: Path
     info: RunInfo
     facts: dict[str, Fact]  # another process's fact that disagrees with the first one's has the id "ID@KEY"
@@ -26,8 +28,10 @@ class Record:
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        found = (*self.info.notes, *(note for trace in self.traces.values() for note in trace.notes))
-        return tuple(dict.fromkeys(found))
+        notes = list(self.info.notes)
+        for trace in self.traces.values():
+            notes += trace.notes
+        return tuple(dict.fromkeys(notes))
 
     @property
     def steps(self) -> int:
@@ -41,13 +45,16 @@ class Record:
         if info.status == "running":
             return "it is still running"
         if info.status == "failed":
-            return f"it failed ({info.error or f'exit code {info.exit_code}'})"
+            failure = info.error or f"exit code {info.exit_code}"
+            return f"it failed ({failure})"
         if info.status != "finished":
             return f"it was {info.status}"
-        if gap := next((note for note in self.notes if note.gap), None):
-            return gap.text
-        if cut := next((trace for trace in self.traces.values() if not trace.ended), None):
-            return f"{cut.path.name} stops before the end of the run"
+        for note in self.notes:
+            if note.gap:
+                return note.text
+        for trace in self.traces.values():
+            if not trace.ended:
+                return f"{trace.path.name} stops before the end of the run"
         if not any(site.judged for trace in self.traces.values() for site in trace.sites):
             return "it recorded no tensor"
         return None
@@ -55,7 +62,8 @@ class Record:
     @property
     def hash(self) -> str:
         """Equal for two complete records exactly when they hold the same judged digests in the same order."""
-        return xxh3_64_hexdigest(" ".join(f"{key}:{trace.hash}" for key, trace in self.traces.items()).encode())
+        hashes = " ".join(f"{key}:{trace.hash}" for key, trace in self.traces.items())
+        return xxh3_64_hexdigest(hashes.encode())
 
     def kept_file(self, fact: Fact) -> bytes | None:
         """The copy of the file behind a fact, if one was kept and is here."""
@@ -73,11 +81,13 @@ def read_info(folder: Path) -> RunInfo:
     return info
 
 
-def read_all_facts(folder: Path, keys: list[str]) -> dict[str, Fact]:
+def _merged_facts(folder: Path, keys: list[str]) -> dict[str, Fact]:
     merged: dict[str, Fact] = {}
     for key in dict.fromkeys(["0", *keys]):
         path = facts_path(folder, key)
-        for fact in read_facts(path).values() if os.path.lexists(path) else ():
+        if not os.path.lexists(path):
+            continue
+        for fact in read_facts(path).values():
             first = merged.setdefault(fact.id, fact)
             if (first.value, first.changes) != (fact.value, fact.changes):
                 merged[f"{fact.id}@{key}"] = replace(fact, id=f"{fact.id}@{key}")
@@ -98,11 +108,19 @@ def open_record(folder: str | os.PathLike[str]) -> Record:
         raise DamagedRecord(path, f"it has {len(keys):,} traces and the limit is {limits.TRACES:,}")
     if missing := set(info.traces) - set(keys):
         raise DamagedRecord(path, f"{trace_path(path, min(missing)[:20]).name} is missing")
-    record = Record(path, info, read_all_facts(path, keys), {key: Trace(path, key, info.id) for key in keys})
+    facts = _merged_facts(path, keys)
+    traces = {key: Trace(path, key, info.id) for key in keys}
+    record = Record(path, info, facts, traces)
+    _verify_other_files(record)
+    return record
+
+
+def _verify_other_files(record: Record) -> None:
+    """The files that the traces and the facts refer to."""
     for key, trace in record.traces.items():
-        if trace.ended and not facts_path(path, key).exists():
-            raise DamagedRecord(facts_path(path, key), "the file is missing")
+        facts_file = facts_path(record.folder, key)
+        if trace.ended and not facts_file.exists():
+            raise DamagedRecord(facts_file, "the file is missing")
         trace.segments.verify()
     for fact in record.facts.values():
         record.kept_file(fact)
-    return record

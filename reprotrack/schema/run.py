@@ -63,7 +63,7 @@ def write_run(folder: Path, info: RunInfo) -> None:
 
 def read_run(folder: Path) -> RunInfo:
     info = read_sealed(folder / RUN_FILE, RunInfo)
-    if len(info.id) != 32 or info.id.strip("0123456789abcdef"):
+    if len(info.id) != 32 or not set(info.id) <= set("0123456789abcdef"):
         raise DamagedRecord(folder / RUN_FILE, "its id is not 32 hex digits")
     if not all(0 <= moment < 1e11 for moment in (info.started, info.ended or 0)):
         raise DamagedRecord(folder / RUN_FILE, "its start or end is not a date")
@@ -84,14 +84,16 @@ def was_abandoned(info: RunInfo) -> bool:
         return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > info.started + 5
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         return True
-    except psutil.Error:
+    except psutil.Error:  # it exists, and we may not look at it
         return False
 
 
 def home(cwd: str | os.PathLike[str] | None = None) -> Path:
     """Where run folders go by default: `$REPROTRACK_HOME`, or `.reprotrack` in the working folder."""
-    return Path(cwd or os.getcwd(), os.path.expanduser(os.environ.get("REPROTRACK_HOME") or ".reprotrack"))
+    chosen = os.environ.get("REPROTRACK_HOME") or ".reprotrack"
+    return Path(cwd or os.getcwd(), os.path.expanduser(chosen))
 
 
 def default_folder(run_id: str, started: float, cwd: str) -> Path:
-    return home(cwd) / "runs" / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(started))}-{run_id[:8]}"
+    when = time.strftime("%Y%m%d-%H%M%S", time.gmtime(started))
+    return home(cwd) / "runs" / f"{when}-{run_id[:8]}"

@@ -1,4 +1,4 @@
-"""JSON files that carry their own checksum, and are replaced atomically."""
+"""Safe access to a record's files. A sealed file is JSON that carries its format number and its own checksum."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import json
 import os
 import re
 import stat
+from dataclasses import is_dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
@@ -22,6 +24,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """A reader sees the old content or the new, also if this process is killed meanwhile."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.{_thread.get_ident()}.tmp")
     try:
         scratch.write_bytes(data)
@@ -30,7 +33,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def open_regular(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> BufferedReader:
     """Opens a record's file, refusing links and pipes: they could leak another file or hang the reader."""
     try:
         if not stat.S_ISREG(path.lstat().st_mode) or path.parent.is_symlink():
@@ -55,39 +58,46 @@ def encodable(text: str) -> str:
     return _SURROGATE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _plain(value: Any) -> Any:
+def storable(value: object) -> object:
+    """Dicts and lists in place of dataclasses and tuples, with text that UTF-8 can hold."""
     if isinstance(value, str):
         return encodable(value)
     if isinstance(value, dict):
-        return {encodable(key): _plain(item) for key, item in value.items()}
+        return {encodable(key): storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "__dataclass_fields__"):
-        return _plain(vars(value))
+        return [storable(item) for item in value]
+    if is_dataclass(value):
+        return storable(vars(value))
     return value
 
 
-def _checksum(body: dict[str, Any]) -> str:
+def checksum_of(body: dict[str, object]) -> str:
     return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
 def write_sealed(path: Path, value: object) -> None:
     """Writes a dataclass or a dict."""
-    body = {"format": FORMAT, **_plain(value)}
-    write_atomically(path, json.dumps({**body, "checksum": _checksum(body)}, indent=1, allow_nan=False).encode())
-
-
-def _nests_too_deeply(body: Any) -> bool:
-    level = [body]
-    for _ in range(limits.JSON_NESTING):
-        groups = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]
-    return bool(level)
+    fields = storable(value)
+    assert isinstance(fields, dict)
+    body = {"format": FORMAT, **fields}
+    body["checksum"] = checksum_of(body)
+    write_atomically(path, json.dumps(body, indent=1, allow_nan=False).encode())
 
 
 def read_sealed(path: Path, kind: type[T]) -> T:
-    import msgspec  # only readers load it; the observed process never does
+    """Raises DamagedRecord unless the file is whole and has the fields and types of `kind`."""
+    import msgspec
 
+    body = _read_body(path)
+    if body.pop("checksum", None) != checksum_of(body):
+        raise DamagedRecord(path, "its checksum does not match")
+    try:
+        return msgspec.convert(storable(body), kind)
+    except msgspec.ValidationError as error:
+        raise DamagedRecord(path, str(error)) from None
+
+
+def _read_body(path: Path) -> dict[str, object]:
     too_deep = f"it nests deeper than {limits.JSON_NESTING} levels"
     try:
         body = json.loads(read_limited(path, limits.JSON_BYTES))
@@ -102,11 +112,14 @@ def read_sealed(path: Path, kind: type[T]) -> T:
             f"{path} has format {body['format']}, newer than this version reads ({FORMAT}). Upgrade reprotrack.",
             "newer-format",
         )
-    if _nests_too_deeply(body):
+    if _nests_deeper(body, limits.JSON_NESTING):
         raise DamagedRecord(path, too_deep)
-    if body.pop("checksum", None) != _checksum(body):
-        raise DamagedRecord(path, "its checksum does not match")
-    try:
-        return msgspec.convert(_plain(body), kind)
-    except msgspec.ValidationError as error:
-        raise DamagedRecord(path, str(error)) from None
+    return body
+
+
+def _nests_deeper(value: object, levels: int) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return False
+    return levels == 0 or any(_nests_deeper(item, levels - 1) for item in value)

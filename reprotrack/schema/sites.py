@@ -10,10 +10,13 @@ JUDGED_PHASES = ("init", "input", "forward", "loss", "gradient", "parameter", "b
 # These are evidence about a divergence, never one themselves: an unseeded generator that nothing draws from, or an
 # option that changes no bit, must not make equal runs differ.
 CONTEXT_PHASES = ("argument", "generator", "hyperparameter")
+PHASES = JUDGED_PHASES + CONTEXT_PHASES
 
 MAIN_MODEL = "(model)"
 # The "dtype" of a site whose 64 bits are a float64 (a learning rate) and not a digest.
 PLAIN_VALUE = "value"
+
+Identity = tuple[str, str, str, bool]  # a site's phase, name, path and no_grad
 
 
 class Site(NamedTuple):
@@ -25,7 +28,7 @@ class Site(NamedTuple):
     replicated: bool = False  # every rank should hold the same bits
 
     @property
-    def identity(self) -> tuple[str, str, str, bool]:
+    def identity(self) -> Identity:
         """What must be equal, with the step and the call number, for two runs' sites to be the same site."""
         return self[:4]
 

@@ -1,14 +1,15 @@
-"""Reads a trace. The whole file is verified once; digests stay on disk until a step is asked for."""
+"""Reads a trace: one process's digests, step by step. docs/record-format.md describes the bytes."""
 
 from __future__ import annotations
 
 import os
-import struct
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -19,10 +20,11 @@ from reprotrack.schema.definitions import Definitions
 from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import FORMAT, open_regular
 from reprotrack.schema.segments import Segments
-from reprotrack.schema.sites import Form, Site
+from reprotrack.schema.sites import Form, Identity, Site
 from reprotrack.schema.trace_format import (
     CHECKSUM,
     CHUNK,
+    DIGEST_BYTES,
     ENDS_STEP,
     HAS_LOSS,
     HEADER,
@@ -32,11 +34,13 @@ from reprotrack.schema.trace_format import (
     trace_path,
 )
 
+# trace_format.ROW, as numpy reads it.
 _ROW = np.dtype(
     [("step", "<u4"), ("layout", "<u4"), ("time", "<u4"), ("flags", "u1"), ("loss", "<f8"), ("hash", "<u8")]
 )
-_WINDOW = 1 << 19  # bytes read at a time; small enough to be hashed straight from the cache
-STEP = np.dtype([("hash", "<u8"), ("flags", "u1"), ("loss", "<f8"), ("seconds", "<f8"), ("sites", "<i8")])
+_STEP = np.dtype([("hash", "<u8"), ("flags", "u1"), ("loss", "<f8"), ("seconds", "<f8"), ("sites", "<i8")])
+_WINDOW = 1 << 19  # bytes verified at a time; small enough to be hashed straight from the cache
+_SEARCH_WINDOW = 1 << 22
 
 
 class Entry(NamedTuple):
@@ -50,29 +54,46 @@ class Entry(NamedTuple):
 
 
 class Trace:
-    """`steps[n]` sums up step n:
+    """A trace file, which may still be growing.
 
-    hash     over the identities and digests of its judged sites, in order; equal hashes mean equal steps
-    flags    see trace_format; only the last step can lack ENDS_STEP
-    loss     the first scalar that `backward` was called on, where HAS_LOSS is set
-    seconds  from the start of the run to the step's end
-    sites    the number of its digests
+    A trace can hold hundreds of millions of digests, so they stay on disk until a step is asked for. Only the rows
+    are held in memory. A row is a step, or a piece of a long one, and its layout says which sites its digests are of.
+    `steps[n]` sums up the rows of step n:
+
+        hash     over the identities and digests of its judged sites, in order; equal hashes mean equal steps
+        flags    see trace_format
+        loss     the first scalar that `backward` was called on, where HAS_LOSS is set
+        seconds  from the start of the run to the step's end
+        sites    the number of its digests
+
+    Invariants:
+
+    - All that is visible here comes from chunks whose checksums matched. A chunk that is cut short, as by a live or
+      killed writer, is not seen at all. Anything else that is wrong raises DamagedRecord.
+    - Steps are numbered from 0 without a gap, and only the last can lack ENDS_STEP.
+    - `refresh` only adds: a step that has ENDS_STEP never changes.
     """
 
     def __init__(self, folder: Path, key: str, run_id: str) -> None:
         self.key = key
         self.process, self.rank = split_key(key)
         self.path = trace_path(folder, key)
-        self.segments = Segments(folder, key)
-        self.steps = np.zeros(0, STEP)
-        self._header = HEADER.pack(MAGIC, FORMAT, bytes.fromhex(run_id))
-        self._checksum = xxh3_64_intdigest(self._header)
-        self._read_to = 0
-        self._definitions = Definitions(self.segments.known)
-        self._layout = lru_cache(maxsize=64)(self._definitions.layout)
-        self._row_bytes = b""
-        self._chunks = array("q")  # for each chunk: rows, digests, and where in the file the digests start
+        self._definitions = Definitions()
+        self._chunks = _ChunkReader(HEADER.pack(MAGIC, FORMAT, bytes.fromhex(run_id)), self._definitions)
+        self.segments = Segments(folder, key, self._definitions.segments)
+        self.layout = lru_cache(maxsize=64)(self._definitions.layout)
         self.refresh()
+
+    def refresh(self) -> None:
+        """Reads what was appended since the last call."""
+        with open_regular(self.path) as file:
+            try:
+                self._chunks.read_on(file)
+                rows = np.frombuffer(self._chunks.rows, _ROW)
+                self._index = _index_rows(rows, self._chunks.extents, self._definitions.layout_sizes)
+            except ValueError as error:
+                raise DamagedRecord(self.path, str(error)) from None
+        self.steps = _sum_up_steps(rows, self._index)
 
     @property
     def ended(self) -> bool:
@@ -91,106 +112,122 @@ class Trace:
     def hash(self) -> str:
         return xxh3_64_hexdigest(self.steps["hash"].tobytes())
 
+    @property
+    def whole_steps(self) -> int:
+        """How many steps ended. What follows the last optimizer step, such as a final validation, is one more."""
+        return int(np.count_nonzero(self.steps["flags"] & ENDS_STEP))
+
     def entries(self, step: int) -> Iterator[Entry]:
         """A step's digests in the order they were taken. Without an optimizer, step 0 can hold millions."""
         if not 0 <= step < len(self.steps):
             return
-        calls: dict[tuple[str, str, str, bool], int] = {}
+        index = self._index
+        calls: dict[Identity, int] = {}
         with open_regular(self.path) as file:
-            for row in range(self._first_rows[step], self._first_rows[step + 1]):
-                layout = self._layout(int(self._layouts[row]))
-                file.seek(self._offsets[row])
-                data = file.read(8 * len(layout))
-                if len(data) != 8 * len(layout):
-                    raise DamagedRecord(self.path, "it shrank while being read")
-                position = int(self._positions[row])
-                for (site, form), digest in zip(layout, struct.unpack(f"<{len(layout)}Q", data), strict=True):
-                    identity = site[:4]
-                    calls[identity] = call = calls.get(identity, -1) + 1
+            for row in range(index.first_rows[step], index.first_rows[step + 1]):
+                layout = self.layout(int(index.layouts[row]))
+                data = self._read_digests(file, int(index.offsets[row]), len(layout))
+                position = int(index.positions[row])
+                for (site, form), digest in zip(layout, np.frombuffer(data, "<u8").tolist(), strict=True):
+                    identity = site.identity
+                    call = calls.get(identity, 0)
                     yield Entry(site, call, form, digest, position)
+                    calls[identity] = call + 1
                     position += 1
 
     def layouts(self, step: int) -> tuple[int, ...]:
-        """The layout of each of a step's blocks."""
-        return tuple(self._layouts[self._first_rows[step] : self._first_rows[step + 1]].tolist())
-
-    def layout(self, number: int) -> list[tuple[Site, Form]]:
-        return self._layout(number)
+        """The number of the layout of each of a step's rows. `layout` gives its sites and forms."""
+        first, end = self._index.first_rows[step : step + 2]
+        return tuple(self._index.layouts[first:end].tolist())
 
     def digests(self, step: int) -> tuple[np.ndarray, int]:
         """A step's digests, and the position of the first."""
-        first, end = self._first_rows[step : step + 2].tolist()
-        positions = self._positions[first : end + 1].tolist()
+        first, end = self._index.first_rows[step : step + 2].tolist()
+        offsets = self._index.offsets[first:end].tolist()
+        positions = self._index.positions[first : end + 1].tolist()
         data = bytearray()
         with open_regular(self.path) as file:
-            for offset, start, stop in zip(self._offsets[first:end].tolist(), positions, positions[1:], strict=False):
-                file.seek(offset)
-                data += file.read(8 * (stop - start))
-        if len(data) != 8 * (positions[-1] - positions[0]):
-            raise DamagedRecord(self.path, "it shrank while being read")
+            for row, offset in enumerate(offsets):
+                data += self._read_digests(file, offset, positions[row + 1] - positions[row])
         return np.frombuffer(data, "<u8"), positions[0]
 
     def steps_holding(self, digest: int) -> Iterator[int]:
-        """The steps that may hold this digest, found without decoding any."""
-        needle, start, piece = digest.to_bytes(8, "little"), 0, 1 << 22
+        """The steps that may hold this digest. It searches the file's bytes, so other data can match by chance."""
+        if not len(self.steps):
+            return
+        needle = digest.to_bytes(DIGEST_BYTES, "little")
         with open_regular(self.path) as file:
-            while len(self.steps) and start < self._read_to:
+            for start in range(0, self._chunks.verified, _SEARCH_WINDOW):
                 file.seek(start)
-                data = file.read(piece + 7)
+                data = file.read(_SEARCH_WINDOW + DIGEST_BYTES - 1)  # a digest may straddle two windows
                 at = data.find(needle)
                 while at >= 0:
-                    row = self._offsets.searchsorted(start + at, side="right") - 1
-                    yield max(0, int(self._first_rows.searchsorted(row, side="right")) - 1)
+                    yield self._index.step_at(start + at)
                     at = data.find(needle, at + 1)
-                start += piece
 
     def kept(self, entry: Entry) -> bytes | None:
         """The tensor's bytes in row-major order, or those of its sample (see `sample_stride`), if it was kept."""
         return self.segments.get(entry.position)
 
-    def refresh(self) -> None:
-        """Reads what was appended since the last call."""
-        with open_regular(self.path) as file:
-            try:
-                self._read_chunks(file)
-                self._index()
-            except ValueError as error:
-                raise DamagedRecord(self.path, str(error)) from None
+    def _read_digests(self, file: BufferedReader, offset: int, count: int) -> bytes:
+        file.seek(offset)
+        data = file.read(DIGEST_BYTES * count)
+        if len(data) != DIGEST_BYTES * count:
+            raise DamagedRecord(self.path, "it shrank while being read")
+        return data
 
-    def _read_chunks(self, file: BinaryIO) -> None:
+
+class _ChunkReader:
+    """Verifies a trace's chunks, each once, and collects all but their digests. Raises ValueError for damage.
+
+    Each checksum is seeded with the one before, and the first with the header, which holds the run's id. So a chunk
+    cannot be dropped, moved, or taken from another run unnoticed.
+    """
+
+    def __init__(self, header: bytes, definitions: Definitions) -> None:
+        self.verified = 0  # bytes of the file
+        self.rows = b""
+        self.extents = array("q")  # three numbers for each chunk: its rows, its digests, and their offset in the file
+        self._header = header
+        self._checksum = xxh3_64_intdigest(header)
+        self._definitions = definitions
+
+    def read_on(self, file: BufferedReader) -> None:
         size = os.fstat(file.fileno()).st_size
-        if not self._read_to:
+        if not self.verified:
             header = file.read(HEADER.size)
             if not self._header.startswith(header):
                 raise ValueError("its header is not that of this run's trace")
             if len(header) < HEADER.size:
                 return
-            self._read_to = HEADER.size
-        rows = [self._row_bytes]
+            self.verified = HEADER.size
+        rows = [self.rows]
         window = memoryview(bytearray(min(_WINDOW, size)))
-        while self._read_to < size:
-            file.seek(self._read_to)
-            filled = file.readinto(window[: size - self._read_to])  # type: ignore[attr-defined]
-            before = self._read_to
+        while self.verified < size:
+            start = self.verified
+            file.seek(start)
+            filled = file.readinto(window[: size - start])
             needed = self._take_chunks(window[:filled], rows)
-            if self._read_to == before:
-                if needed <= len(window) or before + needed > size:
+            if self.verified == start:
+                if needed <= len(window) or start + needed > size:
                     break  # the torn tail of a live or killed writer
                 window = memoryview(bytearray(needed))
-        self._row_bytes = b"".join(rows)
+        self.rows = b"".join(rows)
 
     def _take_chunks(self, data: memoryview, rows: list[bytes]) -> int:
-        """Verifies and takes in the whole chunks that `data` starts with. Returns the bytes that the next one needs."""
-        start, origin, available, definitions = 0, self._read_to, len(data), self._definitions
+        """Takes in the whole chunks that `data` starts with. Returns the bytes that the next one needs."""
+        origin = self.verified
+        available = len(data)
+        start = 0
         while start < available:
-            if definitions.ended:
+            if self._definitions.ended:
                 raise ValueError("it goes on after its end")
             if start + CHUNK.size > available:
                 break
-            table_bytes, row_count, digests = CHUNK.unpack_from(data, start)
-            rows_at = start + CHUNK.size + table_bytes
+            definition_bytes, row_count, digest_count = CHUNK.unpack_from(data, start)
+            rows_at = start + CHUNK.size + definition_bytes
             digests_at = rows_at + row_count * ROW.size
-            end = digests_at + 8 * digests
+            end = digests_at + digest_count * DIGEST_BYTES
             if end - start > limits.CHUNK_BYTES:
                 raise ValueError(f"a chunk claims {end - start:,} bytes and the limit is {limits.CHUNK_BYTES:,}")
             if end + CHECKSUM.size > available:
@@ -198,41 +235,62 @@ class Trace:
             checksum = xxh3_64_intdigest(data[start:end], self._checksum)
             if checksum != CHECKSUM.unpack_from(data, end)[0]:
                 raise ValueError(f"the checksum of the chunk at byte {origin + start:,} does not match")
-            if table_bytes:
-                definitions.add(data[rows_at - table_bytes : rows_at])
+            if definition_bytes:
+                self._definitions.add(data[rows_at - definition_bytes : rows_at])
             rows.append(data[rows_at:digests_at].tobytes())
-            self._chunks.extend((row_count, digests, origin + digests_at))
+            self.extents.extend((row_count, digest_count, origin + digests_at))
             start = end + CHECKSUM.size
-            self._checksum, self._read_to = checksum, origin + start
+            self._checksum = checksum
+            self.verified = origin + start
         return CHUNK.size
 
-    def _index(self) -> None:
-        rows = np.frombuffer(self._row_bytes, _ROW)
-        if not len(rows):
-            return
-        self._layouts = rows["layout"]
-        if self._layouts.max() >= len(self._definitions.layout_sizes):
-            raise ValueError("a step refers to an undefined layout")
-        sizes = np.array(self._definitions.layout_sizes)[self._layouts]
-        self._positions = np.concatenate(([0], np.cumsum(sizes)))
-        row_counts, digests, starts = np.array(self._chunks).reshape(-1, 3).T
-        if (self._positions[np.cumsum(row_counts)] != np.cumsum(digests)).any():
-            raise ValueError("its steps and digests do not add up")
-        self._offsets = np.repeat(starts - 8 * (np.cumsum(digests) - digests), row_counts) + 8 * self._positions[:-1]
 
-        ends = rows["flags"] & ENDS_STEP
-        if (rows["step"] != np.cumsum(ends, dtype=np.int64) - ends).any():
-            raise ValueError("its steps are out of order")
-        first = np.flatnonzero(np.concatenate(([1], ends[:-1])))
-        self._first_rows = np.append(first, len(rows))
-        last = self._first_rows[1:] - 1
-        steps = np.zeros(len(first), STEP)
-        steps["hash"] = rows["hash"][last]
-        steps["flags"] = np.bitwise_or.reduceat(rows["flags"], first)
-        steps["seconds"] = rows["time"][last] / 100
-        steps["sites"] = np.diff(self._positions[self._first_rows])
-        with_loss = np.flatnonzero(rows["flags"] & HAS_LOSS)
-        earliest = with_loss[np.diff(rows["step"][with_loss], prepend=-1) != 0]
-        steps["loss"] = np.nan
-        steps["loss"][rows["step"][earliest]] = rows["loss"][earliest]
-        self.steps = steps
+@dataclass(frozen=True, eq=False)
+class _RowIndex:
+    """Finds a step's digests in the file."""
+
+    layouts: np.ndarray  # of each row
+    offsets: np.ndarray  # of each row's first digest, in the file
+    positions: np.ndarray  # of each row's first digest, among all digests; then the number of digests
+    first_rows: np.ndarray  # of each step; then the number of rows
+
+    def step_at(self, offset: int) -> int:
+        row = self.offsets.searchsorted(offset, side="right") - 1
+        return max(0, int(self.first_rows.searchsorted(row, side="right")) - 1)
+
+
+def _index_rows(rows: np.ndarray, extents: array[int], layout_sizes: array[int]) -> _RowIndex:
+    layouts = rows["layout"]
+    if (layouts >= len(layout_sizes)).any():
+        raise ValueError("a step refers to an undefined layout")
+    positions = np.concatenate(([0], np.cumsum(np.array(layout_sizes)[layouts])))
+
+    row_counts, digest_counts, chunk_offsets = np.array(extents).reshape(-1, 3).T
+    digests_so_far = np.cumsum(digest_counts)
+    if (positions[np.cumsum(row_counts)] != digests_so_far).any():
+        raise ValueError("its steps and digests do not add up")
+    # Where position 0 would lie if all earlier digests stood right before each chunk's own.
+    origins = chunk_offsets - DIGEST_BYTES * (digests_so_far - digest_counts)
+    offsets = np.repeat(origins, row_counts) + DIGEST_BYTES * positions[:-1]
+
+    ends_step = rows["flags"] & ENDS_STEP
+    if (rows["step"] != np.cumsum(ends_step, dtype=np.int64) - ends_step).any():
+        raise ValueError("its steps are out of order")
+    begins_step = np.concatenate(([1], ends_step))[:-1]
+    return _RowIndex(layouts, offsets, positions, np.append(np.flatnonzero(begins_step), len(rows)))
+
+
+def _sum_up_steps(rows: np.ndarray, index: _RowIndex) -> np.ndarray:
+    first_rows = index.first_rows[:-1]
+    last_rows = index.first_rows[1:] - 1
+    steps = np.zeros(len(first_rows), _STEP)
+    steps["hash"] = rows["hash"][last_rows]
+    steps["flags"] = np.bitwise_or.reduceat(rows["flags"], first_rows)
+    steps["seconds"] = rows["time"][last_rows] / 100
+    steps["sites"] = np.diff(index.positions[index.first_rows])
+
+    with_loss = np.flatnonzero(rows["flags"] & HAS_LOSS)
+    first_with_loss = with_loss[np.diff(rows["step"][with_loss], prepend=-1) != 0]
+    steps["loss"] = np.nan
+    steps["loss"][rows["step"][first_with_loss]] = rows["loss"][first_with_loss]
+    return steps

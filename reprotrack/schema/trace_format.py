@@ -9,6 +9,7 @@ HEADER = struct.Struct("<8sI16s")  # magic, format, run id
 CHUNK = struct.Struct("<III")  # bytes of definitions, rows, digests
 ROW = struct.Struct("<IIIBdQ")  # step, layout, centiseconds since the start, flags, loss, hash of the step so far
 CHECKSUM = struct.Struct("<Q")
+DIGEST_BYTES = 8
 
 # A row's flags.
 ENDS_STEP = 1
@@ -17,7 +18,7 @@ DETAILED = 4  # inner modules' outputs were recorded
 ARGUMENTS = 8  # so were their inputs, except one that is the tensor recorded just before
 
 TENSORS = "tensors"
-KEY = re.compile(r"(0|[1-9][0-9]{0,5})(?:\.([1-9][0-9]{0,5}))?")
+_KEY = re.compile(r"(0|[1-9][0-9]{0,5})(?:\.([1-9][0-9]{0,5}))?")
 
 
 def trace_key(rank: int, process: int) -> str:
@@ -40,5 +41,5 @@ def segment_path(folder: Path, key: str, number: int) -> Path:
 
 
 def trace_keys(folder: Path) -> list[str]:
-    keys = (path.name[len("trace-") : -len(".bin")] for path in folder.glob("trace-*.bin"))
-    return sorted(filter(KEY.fullmatch, keys), key=split_key)
+    keys = (path.stem.removeprefix("trace-") for path in folder.glob("trace-*.bin"))
+    return sorted(filter(_KEY.fullmatch, keys), key=split_key)

@@ -8,20 +8,21 @@ import struct
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from reprotrack.schema import limits
 from reprotrack.schema.run import Note
-from reprotrack.schema.sealed import FORMAT, encodable, write_atomically
+from reprotrack.schema.sealed import FORMAT, encodable, storable, write_atomically
 from reprotrack.schema.sites import Form, Site
 from reprotrack.schema.trace_format import (
     CHECKSUM,
     CHUNK,
+    DIGEST_BYTES,
     ENDS_STEP,
     HAS_LOSS,
     HEADER,
@@ -31,8 +32,9 @@ from reprotrack.schema.trace_format import (
     trace_path,
 )
 
-_CHUNK_TARGET = 1 << 20
-_SEGMENT_TARGET = 4 << 20
+_CHUNK_TARGET = 1 << 20  # bytes of digests after which a chunk is written
+_SEGMENT_TARGET = 4 << 20  # bytes of kept tensors after which a segment is written
+_ROW_KEPT_BYTES = 16 * _SEGMENT_TARGET  # a row that keeps more is split, so that no segment grows past the limit
 _CACHED_SLOTS = 200_000  # past this the caches start over, so ever-new shapes cannot fill the memory
 
 
@@ -46,37 +48,65 @@ class Slot:
         self.form = form
 
 
-class _Layout(NamedTuple):
+class _DefinedSite(NamedTuple):
     number: int
-    judged: tuple[bool, ...]
-    identities: bytes
+    identity_hash: bytes
+
+
+class _Layout(NamedTuple):
+    """A sequence of slots, with all that can be worked out before its digests are known."""
+
+    number: int
+    judged: tuple[bool, ...]  # of each slot
+    identities: bytes  # the hashes of the judged slots' identities, joined
     identities_hash: int
     packer: struct.Struct
     judged_packer: struct.Struct
 
 
 class TraceWriter:
-    """Buffers blocks of digests; `flush` makes them durable. One thread at a time."""
+    """Writes one process's digests, and the tensors that it keeps. One thread at a time.
+
+    It runs at every training step, so it has to be cheap. Most steps see the same sites as the step before. So each
+    sequence of slots is defined once, as a layout, and a step then costs one look-up, one short row and 8 bytes a
+    digest. Rows gather in memory until `flush` appends them to the file as one chunk with a checksum.
+
+    Invariants, which let a reader follow a live run and open a killed one:
+
+    - The file is only appended to, and each chunk is valid without those after it.
+    - Whatever a row refers to is defined in its own chunk or an earlier one.
+    - A segment of kept tensors is on disk, whole, before the chunk that names it.
+    - A step's hash does not depend on where the step was cut into rows or chunks.
+    - Only `close` marks the trace as whole.
+    """
 
     def __init__(self, folder: Path, key: str, run_id: str) -> None:
-        self._folder, self._key = folder, key
+        self._folder = folder
+        self._key = key
         self._file = trace_path(folder, key).open("xb", buffering=0)
         header = HEADER.pack(MAGIC, FORMAT, bytes.fromhex(run_id))
         self._write(header)
         self._checksum = xxh3_64_intdigest(header)
+        self._position = 0  # the number of digests so far
+        self._open_step: tuple[xxh3_64, xxh3_64] | None = None  # hashes its identities and its digests
 
-        self._sites: dict[Site, tuple[int, bytes]] = {}
+        # What is defined already. All but the sites may be forgotten, and are then defined again under a new number.
+        self._sites: dict[Site, _DefinedSite] = {}
         self._forms: dict[Form, int] = {}
         self._slots: dict[Slot, int] = {}
         self._layouts: dict[tuple[Slot, ...], _Layout] = {}
-        self._cached = 0
+        self._slots_in_layouts = 0
         self._numbers: dict[str, count[int]] = defaultdict(count)
 
-        self._definitions: dict[str, list[Any]] = defaultdict(list)
-        self._rows, self._digests = bytearray(), bytearray()
-        self._open_step: tuple[xxh3_64, xxh3_64] | None = None
-        self._position = 0
-        self._kept_positions, self._kept_sizes, self._kept = array("Q"), array("Q"), bytearray()
+        # The next chunk.
+        self._definitions: dict[str, list[object]] = defaultdict(list)
+        self._rows = bytearray()
+        self._digests = bytearray()
+
+        # The next segment.
+        self._kept_positions = array("Q")
+        self._kept_sizes = array("Q")
+        self._kept = bytearray()
 
     def append(
         self,
@@ -92,35 +122,36 @@ class TraceWriter:
         """Adds a step, or a part of one. `kept` holds each tensor's bytes, those of its sample, or None."""
         contents: list[bytes] = list(filter(None, kept))
         sizes = list(map(len, contents))
-        if len(slots) > limits.BLOCK_SITES or (len(sizes) > 1 and sum(sizes) > 16 * _SEGMENT_TARGET):
+        if len(slots) > limits.BLOCK_SITES or (len(sizes) > 1 and sum(sizes) > _ROW_KEPT_BYTES):
             cut = len(slots) // 2
             self.append(step, slots[:cut], digests[:cut], kept[:cut], flags=flags & ~ENDS_STEP, seconds=seconds)
             self.append(step, slots[cut:], digests[cut:], kept[cut:], flags=flags, seconds=seconds, loss=loss)
             return
+
         layout = self._layouts.get(slots) or self._define_layout(slots)
         self._digests += layout.packer.pack(*digests)
-        judged = layout.judged_packer.pack(*compress(digests, layout.judged))
-        if flags & ENDS_STEP and self._open_step is None:
-            step_hash = xxh3_64_intdigest(xxh3_64_digest(judged), layout.identities_hash)
+        step_hash = self._hash_step_so_far(layout, digests, flags)
+        if loss is None:
+            loss = 0.0
         else:
-            step_hash = self._hash_in_pieces(layout.identities, judged, ends=bool(flags & ENDS_STEP))
-        if loss is not None:
             flags |= HAS_LOSS
-        moment = min(max(int(seconds * 100), 0), 0xFFFFFFFF)
-        self._rows += ROW.pack(step, layout.number, moment, flags, 0.0 if loss is None else loss, step_hash)
+        centiseconds = min(max(int(seconds * 100), 0), 0xFFFFFFFF)
+        self._rows += ROW.pack(step, layout.number, centiseconds, flags, loss, step_hash)
 
         if contents:
             self._kept_positions.extend(compress(count(self._position), kept))
             self._kept_sizes.extend(sizes)
             self._kept += b"".join(contents)
         self._position += len(slots)
-        if len(self._kept) > _SEGMENT_TARGET or len(self._digests) > _CHUNK_TARGET:
-            self.flush(tensors=len(self._kept) > _SEGMENT_TARGET)
+        segment_is_full = len(self._kept) > _SEGMENT_TARGET
+        if segment_is_full or len(self._digests) > _CHUNK_TARGET:
+            self.flush(tensors=segment_is_full)
 
     def note(self, note: Note) -> None:
-        self._definitions["notes"].append({**vars(note), "text": encodable(note.text)})
+        self._define("notes", storable(note))
 
     def flush(self, *, tensors: bool = False, end: bool = False) -> None:
+        """Writes the rows so far. Kept tensors make a file each time, so they are written only on request."""
         if tensors and self._kept:
             self._write_segment()
         if not (self._rows or self._definitions or end):
@@ -129,7 +160,7 @@ class TraceWriter:
         if self._definitions or end:
             text = json.dumps({**self._definitions, "end": end}, separators=(",", ":"))
             definitions = zlib.compress(text.encode())
-        head = CHUNK.pack(len(definitions), len(self._rows) // ROW.size, len(self._digests) // 8)
+        head = CHUNK.pack(len(definitions), len(self._rows) // ROW.size, len(self._digests) // DIGEST_BYTES)
         chunk = b"".join((head, definitions, self._rows, self._digests))
         self._checksum = xxh3_64_intdigest(chunk, self._checksum)
         self._definitions.clear()
@@ -142,84 +173,106 @@ class TraceWriter:
         with self._file:
             self.flush(tensors=True, end=True)
 
+    def abandon(self) -> None:
+        """Leaves the trace as a killed process would."""
+        self._file.close()
+
     @property
     def deleted(self) -> bool:
         """Whether the file was removed from under this writer."""
         return os.fstat(self._file.fileno()).st_nlink == 0
 
-    def abandon(self) -> None:
-        """Leaves the trace as a killed process would."""
-        self._file.close()
-
-    def _hash_in_pieces(self, identities: bytes, judged: bytes, *, ends: bool) -> int:
-        """The same result as for a whole step, wherever the step was cut into blocks."""
-        sites, digests = self._open_step or (xxh3_64(), xxh3_64())
-        sites.update(identities)
-        digests.update(judged)
-        self._open_step = None if ends else (sites, digests)
-        return xxh3_64_intdigest(digests.digest(), sites.intdigest())
+    def _hash_step_so_far(self, layout: _Layout, digests: Sequence[int], flags: int) -> int:
+        """The hash of the judged digests, seeded with the hash of their sites' identities."""
+        judged = layout.judged_packer.pack(*compress(digests, layout.judged))
+        if flags & ENDS_STEP and self._open_step is None:  # a whole step, whose identities are hashed already
+            return xxh3_64_intdigest(xxh3_64_digest(judged), layout.identities_hash)
+        of_identities, of_digests = self._open_step or (xxh3_64(), xxh3_64())
+        of_identities.update(layout.identities)
+        of_digests.update(judged)
+        self._open_step = None if flags & ENDS_STEP else (of_identities, of_digests)
+        return xxh3_64_intdigest(of_digests.digest(), of_identities.intdigest())
 
     def _write(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[self._file.write(view) :]
+        rest = memoryview(data)
+        while rest:  # an unbuffered file may take only a part
+            written = self._file.write(rest)
+            rest = rest[written:]
 
-    def _define(self, kind: str, definition: object) -> int:
-        self._definitions[kind].append(definition)
-        return next(self._numbers[kind])
+    def _define(self, table: str, definition: object) -> int:
+        """Adds to a table with the next chunk. Returns the number by which rows and other tables refer to it."""
+        self._definitions[table].append(definition)
+        return next(self._numbers[table])
 
-    def _define_slot(self, slot: Slot) -> int:
+    def _slot_number(self, slot: Slot) -> int:
+        if slot in self._slots:
+            return self._slots[slot]
         site, form = slot.site, slot.form
         if site not in self._sites:
             stored = site._replace(name=encodable(site.name), path=encodable(site.path))
-            self._sites[site] = self._define("sites", stored), xxh3_64_digest(json.dumps(stored.identity).encode())
+            identity_hash = xxh3_64_digest(json.dumps(stored.identity).encode())
+            self._sites[site] = _DefinedSite(self._define("sites", stored), identity_hash)
         if form not in self._forms:
             self._forms[form] = self._define("forms", form)
-        self._slots[slot] = number = self._define("slots", (self._sites[site][0], self._forms[form]))
-        return number
+        self._slots[slot] = self._define("slots", (self._sites[site].number, self._forms[form]))
+        return self._slots[slot]
 
     def _define_layout(self, slots: tuple[Slot, ...]) -> _Layout:
-        self._cached += len(slots)
-        if self._cached > _CACHED_SLOTS:
+        self._make_room(len(slots))
+        ranges = _as_ranges(map(self._slot_number, slots))
+        judged = tuple(slot.site.judged for slot in slots)
+        identities = b"".join(self._sites[slot.site].identity_hash for slot in compress(slots, judged))
+        layout = _Layout(
+            number=self._define("layouts", ranges),
+            judged=judged,
+            identities=identities,
+            identities_hash=xxh3_64_intdigest(identities),
+            packer=struct.Struct(f"<{len(slots)}Q"),
+            judged_packer=struct.Struct(f"<{sum(judged)}Q"),
+        )
+        self._layouts[slots] = layout
+        return layout
+
+    def _make_room(self, slots: int) -> None:
+        self._slots_in_layouts += slots
+        if self._slots_in_layouts > _CACHED_SLOTS:
             self._layouts.clear()
-            self._cached = 0
+            self._slots_in_layouts = 0
             if len(self._slots) > _CACHED_SLOTS // 4:
                 self._slots.clear()
                 self._forms.clear()
-        runs: list[list[int]] = []
-        for slot in slots:
-            number = self._slots[slot] if slot in self._slots else self._define_slot(slot)
-            if runs and sum(runs[-1]) == number:
-                runs[-1][1] += 1
-            else:
-                runs.append([number, 1])
-        judged = tuple(slot.site.judged for slot in slots)
-        identities = b"".join(self._sites[slot.site][1] for slot in compress(slots, judged))
-        self._layouts[slots] = layout = _Layout(
-            self._define("layouts", runs),
-            judged,
-            identities,
-            xxh3_64_intdigest(identities),
-            struct.Struct(f"<{len(slots)}Q"),
-            struct.Struct(f"<{sum(judged)}Q"),
-        )
-        return layout
 
     def _write_segment(self) -> None:
-        # Written by hand: the safetensors library would load numpy into the observed process.
-        entries, size = len(self._kept_positions), len(self._kept)
-        header = json.dumps(
-            {
-                "position": {"dtype": "U64", "shape": [entries], "data_offsets": [0, 8 * entries]},
-                "size": {"dtype": "U64", "shape": [entries], "data_offsets": [8 * entries, 16 * entries]},
-                "data": {"dtype": "U8", "shape": [size], "data_offsets": [16 * entries, 16 * entries + size]},
-            }
-        ).encode()
-        header += b" " * (-len(header) % 8)
-        content = b"".join((struct.pack("<Q", len(header)), header, self._kept_positions, self._kept_sizes, self._kept))
-        first, last = self._kept_positions[0], self._kept_positions[-1]
-        path = segment_path(self._folder, self._key, next(self._numbers["files"]))
+        content = _segment_bytes(self._kept_positions, self._kept_sizes, self._kept)
+        path = segment_path(self._folder, self._key, next(self._numbers["segment files"]))
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, content)
-        self._define("segments", (first, last, xxh3_64_hexdigest(content)))
+        self._define("segments", (self._kept_positions[0], self._kept_positions[-1], xxh3_64_hexdigest(content)))
         del self._kept_positions[:], self._kept_sizes[:], self._kept[:]
+
+
+def _as_ranges(numbers: Iterable[int]) -> list[list[int]]:
+    """[first, count] for each stretch of consecutive numbers: 4, 5, 6, 1 gives [4, 3], [1, 1]."""
+    ranges: list[list[int]] = []
+    expected = None
+    for number in numbers:
+        if number == expected:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([number, 1])
+        expected = number + 1
+    return ranges
+
+
+def _segment_bytes(positions: array[int], sizes: array[int], data: bytearray) -> bytes:
+    """A safetensors file, written by hand: the library would load numpy into the observed process."""
+    tensors = len(positions)
+    header = json.dumps(
+        {
+            "position": {"dtype": "U64", "shape": [tensors], "data_offsets": [0, 8 * tensors]},
+            "size": {"dtype": "U64", "shape": [tensors], "data_offsets": [8 * tensors, 16 * tensors]},
+            "data": {"dtype": "U8", "shape": [len(data)], "data_offsets": [16 * tensors, 16 * tensors + len(data)]},
+        }
+    ).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join((struct.pack("<Q", len(header)), header, positions, sizes, data))

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reprotrack import ReprotrackError, compare
 from reprotrack.publish.push import push
 from reprotrack.schema.facts import Fact
 from tests.support.commands import python, reprotrack, reprotrack_json
@@ -76,6 +77,32 @@ def test_bad_input(runs, arguments, words):
     assert words in done.stderr and "Traceback" not in done.stderr and not done.stdout
 
 
+@pytest.mark.parametrize(
+    ("candidate", "options", "slug"),
+    [
+        ("other", {"ulp": -1}, "bad-option"),
+        ("other", {"rtol": float("inf")}, "bad-option"),
+        ("other", {"atol": "1"}, "bad-option"),
+        ("a.npz", {}, "mixed-inputs"),
+        (7, {}, "not-a-run"),
+    ],
+)
+def test_python_refuses_what_the_command_refuses(runs, candidate, options, slug):
+    with pytest.raises(ReprotrackError) as caught:
+        compare("base", candidate, **options)
+    assert caught.value.slug == slug
+
+
+def test_python_gives_the_commands_answer(runs):
+    assert compare("base", "other", ulp=1).to_dict() == reprotrack_json("compare", "base", "other", "--ulp", 1, code=1)
+    assert f"{compare('base', 'other')}\n" == reprotrack("compare", "base", "other", code=1).stdout
+
+
+def test_help_loads_nothing_but_click():
+    code = "import sys\nfrom reprotrack.cli import main\ntry: main()\nfinally: print(*sys.modules, file=sys.stderr)"
+    assert not {"numpy", "msgspec", "torch", "mlflow", "pandas"} & set(python("-c", code, "--help").stderr.split())
+
+
 def test_array_files_answer_in_the_same_json():
     np.savez("a.npz", sums=np.float32([1, np.nan]))
     np.savez("B.NPZ.npz", sums=nudged(np.float32([1, np.nan]), 3))
@@ -89,6 +116,7 @@ def test_local_folders_need_no_heavy_library(runs):
     assert "numpy" in loaded and not {"torch", "mlflow", "pandas"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_an_experiment_is_judged_without_downloading_equal_runs(runs, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store/mlflow.db")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")

@@ -1,6 +1,6 @@
 from reprotrack.schema.facts import Fact
 from tests.support.commands import reprotrack, reprotrack_json
-from tests.support.made_up_runs import PARAMETER, changed, training
+from tests.support.made_up_runs import LOSS, PARAMETER, changed, training
 from tests.support.records import write_record
 
 
@@ -21,5 +21,8 @@ def test_show_tells_of_an_incomplete_run_and_of_replicas_that_disagree():
     assert text.startswith("KILLED  ddp") and "incomplete: it was killed" in text
     assert "rank 1 disagrees with rank 0 at step 2, parameter, fc.weight" in text
     assert "arg.lr = 0.1" in text and "gpu.driver = unknown: no NVIDIA driver" in text
+    losses = " → ".join(f"{dict(training()[step])[LOSS]:.9g}" for step in (0, 4))
+    assert f"Trace     rank 0: 5 steps, 31 digests, loss {losses}\n" in text
+    assert "Sites     1 init, 1 input, 2 forward, 1 loss, 1 gradient, 1 parameter, level default\n" in text
     body = reprotrack_json("show", "ddp", code=0)
     assert (body["steps"], body["replicas"][0]["step"], len(body["traces"])) == (5, 2, 2)

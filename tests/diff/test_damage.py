@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 from xxhash import xxh3_64_intdigest
 
+from reprotrack.api.inspecting import shown_run
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.report.comparison import comparison_json, comparison_text
+from reprotrack.report.comparison import comparison_text
 from reprotrack.report.plain import strict_json
-from reprotrack.report.runs import run_json, run_text
+from reprotrack.report.runs import run_text
+from reprotrack.results.public_comparison import public_comparison
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sealed import write_sealed
@@ -31,13 +33,14 @@ def verdict(baseline, folder, **options):
     try:
         candidate = open_record(folder)
         results = [compare_records(baseline, candidate, **options), compare_records(candidate, baseline, **options)]
-        run_text(candidate, None, everything=True)
-        strict_json(run_json(candidate, None))
+        shown = shown_run(candidate)
+        run_text(shown, everything=True)
+        strict_json(shown)
     except ReprotrackError:
         return "error"
     for result in results:
         comparison_text(result, everything=True)
-        json.dumps(comparison_json(result), allow_nan=False)
+        strict_json(public_comparison(result))
     return results[0].verdict
 
 

@@ -135,6 +135,7 @@ def test_an_extra_call_does_not_shift_the_others_into_a_divergence():
     assert compare(validating(1, 2), validating(9, 1, 2)).verdict == "inconclusive"
     assert compare(validating(9, 1, 2), validating(1, 2)).verdict == "inconclusive"
     assert compare(validating(1, 2), validating(1, 3, 4)).first_divergence.call == 1
+    assert compare(validating(1, 2), validating(2, 9, 1)).verdict == "diverged"  # the same bits in another order
 
 
 def with_epilogue(monkeypatch, run, epilogue, **options):
@@ -274,4 +275,4 @@ def test_growth_shows_a_spike_of_one_step_in_a_long_run():
         100: 1,
         1777: 500,
     }
-    assert [point.loss_ulp for point in step_growth(a, b, 1_776, 1_779)] == [0, 500, 0]
+    assert [point.loss_ulp for point in step_growth(a, b)][1_776:1_779] == [0, 500, 0]

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.compare import compare_records
@@ -21,10 +22,11 @@ from reprotrack.results.explanation import (
     Trial,
     Untested,
 )
-from reprotrack.schema.facts import Fact
+from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.record import open_record
-from reprotrack.schema.run import Note
-from reprotrack.schema.sites import Site
+from reprotrack.schema.run import Note, new_run_id
+from reprotrack.schema.sites import Form, Site
+from reprotrack.schema.trace_writer import Slot, TraceWriter
 from tests.support.browser import browser, needs_browser
 from tests.support.records import write_record
 
@@ -152,15 +154,31 @@ def test_control_characters_and_lone_surrogates_are_spelt_out():
     assert rb"a\x1b\u202e\udc80" in html.encode()
 
 
+def long_run(name, count, differing):
+    """As `steps`, but written as bare digests, which is many times faster."""
+    run_id = new_run_id()
+    folder = write_record(name, {}, id=run_id)
+    write_facts(facts_path(folder, "0"), [])
+    writer = TraceWriter(folder, "0", run_id)
+    same, other = ([np.asarray(array) for _, array in step] for step in steps(2, {1}))
+    slots = tuple(Slot(site, Form("float32", np.shape(array))) for site, array in steps(1)[0])
+    for step in range(count):
+        arrays = other if step in differing else same
+        kept = [array.tobytes() for array in arrays] if step == 61_234 else ()
+        writer.append(step, slots, [0, step in differing, step in differing], kept, loss=float(arrays[2]))
+    writer.close()
+    return open_record(folder)
+
+
 def test_one_divergent_step_in_100_000_is_drawn():
-    comparison = compared(steps(100_000), steps(100_000, {61_234}))
+    comparison = compare_records(long_run("base", 100_000, ()), long_run("new", 100_000, {61_234}))
     size = len(comparison_page(comparison).encode())
     assert size < TWO_MEGABYTES
     drawn = charts.site_map(comparison)
     row = next(row for row in drawn.rows if row.origin is not None)
-    (block,) = (block for block in row.blocks if block.shade != "equal")
-    assert (row.label, block.tip, block.column) == ("net.linear0", "step 61234: 2 ULP", row.origin)
-    assert block.width / drawn.columns > 0.01
+    (patch,) = (patch for patch in row.patches if patch.shade != "equal")
+    assert (row.label, patch.tip, patch.column) == ("net.linear0", "step 61234: 2 ULP", row.origin)
+    assert patch.width / drawn.columns > 0.01
     raised = [dot.tip for dot in charts.growth(comparison).series["loss"] if dot.y < 100]
     assert raised == ["step 61234: loss 2 ULP apart (1 → 1.00000024)"]
 
@@ -182,7 +200,7 @@ def test_sites_that_share_a_row_show_the_worst_of_them():
     sites = tuple(("forward", f"layer{row}") for row in range(200))
     cells = tuple((Cell("differs", 7) if row == 123 else Cell("equal"),) for row in range(200))
     rows = charts.site_map(replace(diverged(), site_map=SiteMap(sites, (0,), cells))).rows
-    assert [(row.label, row.blocks[0].tip) for row in rows if row.blocks[0].tip] == [("layer120 +4", "step 0: 7 ULP")]
+    assert [(row.label, row.patches[0].tip) for row in rows if row.patches[0].tip] == [("layer120 +4", "step 0: 7 ULP")]
 
 
 def test_initial_weights_share_one_row_only_while_they_are_equal():
@@ -203,6 +221,7 @@ def test_the_histogram_keeps_every_value():
     assert sum(bar.count for bar in charts.histogram((1,) * 65, 0)) == 65
 
 
+@pytest.mark.slow
 @needs_browser
 def test_pages_fit_a_narrow_frame_in_both_themes_and_request_nothing():
     pages = [comparison_page(comparison) for comparison, _ in other_kinds()]

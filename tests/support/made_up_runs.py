@@ -50,13 +50,19 @@ def changed(run, step, site, change=nudged):
     ]
 
 
+def _category(fact_id):
+    if fact_id.startswith("code."):
+        return "code"
+    return "data" if fact_id.endswith(".csv") else "config"
+
+
 def opened(run, facts=(), files=None, **options):
     """`files` maps a fact's id to the content that was kept."""
     folder = write_record(f"run-{next(_numbers)}", run, facts, **options)
     if files:
         kept = []
         for name, text in files.items():
-            category = "code" if name.startswith("code.") else "data" if name.endswith(".csv") else "config"
+            category = _category(name)
             copy = keep_file(folder, text if isinstance(text, bytes) else text.encode(), local=category == "data")
             kept.append(Fact(name, category, copy[-16:], detail={"kept": copy}))
         write_facts(facts_path(folder, "0"), [*facts, *kept])
