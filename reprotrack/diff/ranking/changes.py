@@ -22,7 +22,7 @@ _SEARCHED_LENGTH = 2_000  # of a value, for numbers
 
 
 @dataclass(frozen=True, eq=False)
-class ChangedFact:
+class FactChange:
     """A fact that differs, or one changed key of a config file that does. Pairs are (baseline, candidate)."""
 
     id: str  # may end in "@KEY", where a rank disagrees with the first one
@@ -80,22 +80,22 @@ class ChangedFact:
         return [(old, new) for old, new in zip(before, after, strict=True) if old != new]
 
     @cached_property
-    def keys(self) -> tuple[ChangedFact, ...]:
+    def keys(self) -> tuple[FactChange, ...]:
         """The changed keys of a config file, each as if it were an option."""
         if not self.edit:
             return ()
         return tuple(map(self._as_option, self.edit.changed_keys[:LISTED_KEYS]))
 
-    def _as_option(self, changed: KeyChange) -> ChangedFact:
+    def _as_option(self, changed: KeyChange) -> FactChange:
         kind = describe(f"config.{changed.key}")
         # No key is harmless by its name: `name` is a label on a command line, but may choose the model in model.yaml.
         kind = replace(kind, prior=min(kind.prior, self.kind.prior), harmless=False)
         if not kind.roles and not roles_in(changed.key):
             kind = replace(kind, roles=self.roles)
-        return ChangedFact(self.id, "config", changed.key, kind, (changed.baseline, changed.candidate))
+        return FactChange(self.id, "config", changed.key, kind, (changed.baseline, changed.candidate))
 
 
-def find_changes(baseline: Record, candidate: Record) -> list[ChangedFact]:
+def find_changes(baseline: Record, candidate: Record) -> list[FactChange]:
     """In order of their ids."""
     changes = []
     for fact_id in sorted(baseline.facts.keys() | candidate.facts.keys()):
@@ -106,7 +106,7 @@ def find_changes(baseline: Record, candidate: Record) -> list[ChangedFact]:
         plain_id = _without_rank(fact_id, baseline, candidate)
         family, _, name = plain_id.partition(".")
         changes.append(
-            ChangedFact(
+            FactChange(
                 fact_id,
                 family,
                 name,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import isclose
 
-from reprotrack.diff.ranking.changes import ChangedFact
+from reprotrack.diff.ranking.changes import FactChange
 from reprotrack.diff.ranking.evidence import Evidence
 from reprotrack.diff.ranking.roles import words_in
 from reprotrack.facts.table import Role
 from reprotrack.schema.record import Record
 
-Condition = Callable[[ChangedFact, Evidence], bool]
+Condition = Callable[[FactChange, Evidence], bool]
 
 _ACTS_AT_ONCE = Role.SEED | Role.INIT | Role.MODEL | Role.LOSS | Role.OPTIMIZER | Role.KERNEL | Role.DTYPE
 # A number under such a name counts something other than steps.
@@ -37,33 +37,33 @@ def for_device(device: str) -> Condition:
     return lambda change, evidence: change.kind.device == device
 
 
-def has_no_role(change: ChangedFact, evidence: Evidence) -> bool:
+def has_no_role(change: FactChange, evidence: Evidence) -> bool:
     return not change.roles
 
 
-def is_harmless(change: ChangedFact, evidence: Evidence) -> bool:
+def is_harmless(change: FactChange, evidence: Evidence) -> bool:
     return change.kind.harmless
 
 
-def is_unknown(change: ChangedFact, evidence: Evidence) -> bool:
+def is_unknown(change: FactChange, evidence: Evidence) -> bool:
     return change.unknown
 
 
-def sets_threads(change: ChangedFact, evidence: Evidence) -> bool:
+def sets_threads(change: FactChange, evidence: Evidence) -> bool:
     return "thread" in change.plain_id.lower()
 
 
-def flushes_subnormals(change: ChangedFact, evidence: Evidence) -> bool:
+def flushes_subnormals(change: FactChange, evidence: Evidence) -> bool:
     return "denormal" in change.plain_id.lower()
 
 
-def misses_the_layers(change: ChangedFact, evidence: Evidence) -> bool:
+def misses_the_layers(change: FactChange, evidence: Evidence) -> bool:
     if not change.kind.layers or evidence.layers is None:
         return False
     return not any(word in evidence.layers for word in change.kind.layers)
 
 
-def shows_no_effect(change: ChangedFact, evidence: Evidence) -> bool:
+def shows_no_effect(change: FactChange, evidence: Evidence) -> bool:
     """It acts through other facts, as OMP_NUM_THREADS does through threads.torch, and those are equal."""
     if not change.kind.acts_through:
         return False
@@ -75,7 +75,7 @@ def _values_under(prefix: str, record: Record) -> dict[str, object]:
     return {name: (fact.value, fact.changes) for name, fact in record.facts.items() if name.startswith(prefix)}
 
 
-def comes_with_a_restart(change: ChangedFact, evidence: Evidence) -> bool:
+def comes_with_a_restart(change: FactChange, evidence: Evidence) -> bool:
     """A restart that restores everything has this difference too."""
     before, after = change.values
     if change.family == "resume":
@@ -91,32 +91,32 @@ def comes_with_a_restart(change: ChangedFact, evidence: Evidence) -> bool:
 # What changed in a file
 
 
-def only_comments(change: ChangedFact, evidence: Evidence) -> bool:
+def only_comments(change: FactChange, evidence: Evidence) -> bool:
     return change.family == "code" and change.edit is not None and change.edit.same_python()
 
 
-def only_docstrings(change: ChangedFact, evidence: Evidence) -> bool:
+def only_docstrings(change: FactChange, evidence: Evidence) -> bool:
     """This folds nothing, since a program can read its docstrings: docopt takes its defaults from one."""
     return change.family == "code" and change.edit is not None and change.edit.same_python(ignoring_docstrings=True)
 
 
-def same_keys_and_values(change: ChangedFact, evidence: Evidence) -> bool:
+def same_keys_and_values(change: FactChange, evidence: Evidence) -> bool:
     return change.edit is not None and change.edit.same_config
 
 
 # When it changed
 
 
-def differs_too_late(change: ChangedFact, evidence: Evidence) -> bool:
+def differs_too_late(change: FactChange, evidence: Evidence) -> bool:
     # Settings are read once a step, so one that is made in mid-step is seen in the next.
     return change.since > evidence.first.step + 1
 
 
-def changed_at_the_step(change: ChangedFact, evidence: Evidence) -> bool:
+def changed_at_the_step(change: FactChange, evidence: Evidence) -> bool:
     return change.since > 0 and change.since - evidence.first.step in (0, 1)
 
 
-def acts_at_once(change: ChangedFact, evidence: Evidence) -> bool:
+def acts_at_once(change: FactChange, evidence: Evidence) -> bool:
     """It differed from the start, and all its roles show in the first steps."""
     return change.since == 0 and bool(change.roles) and change.roles in _ACTS_AT_ONCE
 
@@ -124,7 +124,7 @@ def acts_at_once(change: ChangedFact, evidence: Evidence) -> bool:
 # Whether its values turn up in the traces
 
 
-def holds_the_rates(change: ChangedFact, evidence: Evidence) -> bool:
+def holds_the_rates(change: FactChange, evidence: Evidence) -> bool:
     rate = evidence.rate
     if rate is None:
         return False
@@ -134,13 +134,13 @@ def holds_the_rates(change: ChangedFact, evidence: Evidence) -> bool:
     )
 
 
-def scales_like_the_rates(change: ChangedFact, evidence: Evidence) -> bool:
+def scales_like_the_rates(change: FactChange, evidence: Evidence) -> bool:
     if evidence.rate is None or holds_the_rates(change, evidence):
         return False
     return _scales_like(change, evidence.rate.baseline, evidence.rate.candidate)
 
 
-def names_the_dtypes(change: ChangedFact, evidence: Evidence) -> bool:
+def names_the_dtypes(change: FactChange, evidence: Evidence) -> bool:
     if change.family in ("code", "file"):  # their values are hashes
         return False
     forms = (evidence.first.baseline_form, evidence.first.candidate_form)
@@ -151,26 +151,26 @@ def names_the_dtypes(change: ChangedFact, evidence: Evidence) -> bool:
     return True
 
 
-def holds_the_sizes(change: ChangedFact, evidence: Evidence) -> bool:
+def holds_the_sizes(change: FactChange, evidence: Evidence) -> bool:
     return any(sizes in change.changed_numbers for sizes in _changed_sizes(evidence))
 
 
-def scales_like_the_sizes(change: ChangedFact, evidence: Evidence) -> bool:
+def scales_like_the_sizes(change: FactChange, evidence: Evidence) -> bool:
     if holds_the_sizes(change, evidence):
         return False
     return any(_scales_like(change, *sizes) for sizes in _changed_sizes(evidence))
 
 
-def holds_the_step(change: ChangedFact, evidence: Evidence) -> bool:
+def holds_the_step(change: FactChange, evidence: Evidence) -> bool:
     return _as_step(change) == evidence.first.step
 
 
-def holds_a_step_nearby(change: ChangedFact, evidence: Evidence) -> bool:
+def holds_a_step_nearby(change: FactChange, evidence: Evidence) -> bool:
     """Scripts count steps from 0 or from 1, and act before a step or after it."""
     return _as_step(change) in (evidence.first.step - 1, evidence.first.step + 1)
 
 
-def _scales_like(change: ChangedFact, before: float, after: float) -> bool:
+def _scales_like(change: FactChange, before: float, after: float) -> bool:
     """By the same factor or by its inverse: a rate grows with a multiplier, and falls with the length of a warm-up."""
     if not before or not after:
         return False
@@ -186,7 +186,7 @@ def _changed_sizes(evidence: Evidence) -> list[tuple[int, int]]:
     return [(old, new) for old, new in sizes if old != new]
 
 
-def _as_step(change: ChangedFact) -> float | None:
+def _as_step(change: FactChange) -> float | None:
     """The step at which it would first act if its numbers were steps: the least that one run alone has."""
     if not change.named_by_user or Role.SEED in change.roles or words_in(change.name) & _SIZE_WORDS:
         return None

@@ -18,7 +18,7 @@ from math import prod
 from typing import NamedTuple
 
 from reprotrack.diff.ranking import conditions as fact
-from reprotrack.diff.ranking.changes import ChangedFact
+from reprotrack.diff.ranking.changes import FactChange
 from reprotrack.diff.ranking.conditions import Condition, about
 from reprotrack.diff.ranking.evidence import Evidence, Symptom
 from reprotrack.facts.table import Role
@@ -99,7 +99,7 @@ class Score(NamedTuple):
     reason: str
 
 
-def score(change: ChangedFact, evidence: Evidence) -> Score:
+def score(change: FactChange, evidence: Evidence) -> Score:
     """A config file scores as its best changed key."""
     if change.keys:
         scores = {key.name: score(key, evidence) for key in change.keys}
@@ -110,7 +110,7 @@ def score(change: ChangedFact, evidence: Evidence) -> Score:
     return Score(value, _reason(change, evidence, rules))
 
 
-def rules_for(change: ChangedFact, evidence: Evidence) -> list[Rule]:
+def rules_for(change: FactChange, evidence: Evidence) -> list[Rule]:
     """Those that apply. The first that folds the fact is the only one."""
     rules = []
     for rule in RULES:
@@ -121,7 +121,7 @@ def rules_for(change: ChangedFact, evidence: Evidence) -> list[Rule]:
     return rules
 
 
-def _reason(change: ChangedFact, evidence: Evidence, rules: list[Rule]) -> str:
+def _reason(change: FactChange, evidence: Evidence, rules: list[Rule]) -> str:
     """One line: what the fact does, the first rule that speaks for it, and the first that speaks against it."""
     in_favour = [rule.reason for rule in rules if rule.factor > 1]
     against = [rule.reason for rule in rules if rule.factor < 1]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from reprotrack.diff.ranking.changes import LISTED_KEYS, ChangedFact, find_changes
+from reprotrack.diff.ranking.changes import LISTED_KEYS, FactChange, find_changes
 from reprotrack.diff.ranking.evidence import Evidence
 from reprotrack.diff.ranking.roles import words_in
 from reprotrack.diff.ranking.rules import Score, score
@@ -69,17 +69,17 @@ def _with_echo(root: Score, echo: Score, effect: str) -> Score:
     return Score(root.value * _ROOT_FACTOR, root.reason)
 
 
-def _by_prior(changes: list[ChangedFact]) -> list[ChangedFact]:
+def _by_prior(changes: list[FactChange]) -> list[FactChange]:
     return sorted(changes, key=lambda change: -change.kind.prior)
 
 
-def _suspect(change: ChangedFact, scored: Score, echo_of: str | None = None) -> Suspect:
+def _suspect(change: FactChange, scored: Score, echo_of: str | None = None) -> Suspect:
     keys = change.edit.changed_keys[:LISTED_KEYS] if change.edit else ()
     lines = change.edit.diff if change.edit else ()
     return Suspect(change.id, change.kind.category, *change.values, scored.reason, scored.value, echo_of, keys, lines)
 
 
-def _find_roots(best_first: list[ChangedFact]) -> dict[ChangedFact, tuple[ChangedFact, Link]]:
+def _find_roots(best_first: list[FactChange]) -> dict[FactChange, tuple[FactChange, Link]]:
     """For each echo the root with the surest link, and of several such the best."""
     roots = {}
     for echo in best_first:
@@ -92,7 +92,7 @@ def _find_roots(best_first: list[ChangedFact]) -> dict[ChangedFact, tuple[Change
     return roots
 
 
-def _link(root: ChangedFact, echo: ChangedFact) -> Link:
+def _link(root: FactChange, echo: FactChange) -> Link:
     if root.kind.acts_through and echo.plain_id.startswith(root.kind.acts_through):
         return Link.KNOWN
     if root.plain_id == "package.torch" and echo.family == "backend" and echo.since == 0:
@@ -102,7 +102,7 @@ def _link(root: ChangedFact, echo: ChangedFact) -> Link:
     return max(_link_from_user(part, echo) for part in root.keys or (root,))
 
 
-def _link_from_user(root: ChangedFact, echo: ChangedFact) -> Link:
+def _link_from_user(root: FactChange, echo: FactChange) -> Link:
     """`root` is an option, a variable, a file or a key of the user's."""
     if _changed_alike(root, echo):
         return Link.SAME_VALUES
@@ -119,7 +119,7 @@ def _link_from_user(root: ChangedFact, echo: ChangedFact) -> Link:
     return Link.NONE
 
 
-def _changed_alike(root: ChangedFact, echo: ChangedFact) -> bool:
+def _changed_alike(root: FactChange, echo: FactChange) -> bool:
     """Whether both went from and to the same values, or the root names a file that one run alone read."""
     if echo.family == "file" and None in echo.values:
         return any(value and value.endswith(echo.name) for value in root.values)
