@@ -13,6 +13,6 @@ Each line imports only from the lines below it:
     fingerprint           what was seen into facts
     watch                 notes files, seeds, variables and imports as the script uses them
     torch                 digests and settings; compat.py has torch's private names
-    run_folder, claims, plan, messages, background_upload, and MLflow's and Hydra's private names
+    run_folder, claims, plan, messages, background_upload, and the names of MLflow and Hydra
     import_hooks, patching, origins
 """

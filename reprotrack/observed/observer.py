@@ -82,10 +82,6 @@ class Observer:
         self.on_import = self._imports.on_import
 
     @property
-    def witness(self) -> FactWatcher | None:
-        return self.fact_watcher
-
-    @property
     def folder(self) -> Path:
         from pathlib import Path
 
@@ -178,15 +174,13 @@ class Observer:
         self._undecided = False
         try:
             self._claim_record()
+            if self._record:
+                self._start_recorder(self._record.recorder)
         except Exception as error:
             swallowed(error)
             not_recording(describe(error))
             if self._record:
-                self._record.recorder.stop(describe(error))
-        if self.recorder and self._refusal:  # a forked child inherits it
-            self._give_up(self._refusal)
-        elif self.recorder:
-            self._run_start_callbacks()
+                self._record.recorder.stop(f"recording could not start: {describe(error)}")
         return self.recorder
 
     def _claim_record(self) -> None:
@@ -194,23 +188,21 @@ class Observer:
 
         assert self.fact_watcher
         self._record = claim_record(self.folder, self.ancestors, self.plan, self.fact_watcher, self._step_ended)
-        if self._record is None:
-            self._reports_training = True
-            return
-        torch = sys.modules.get("torch")
-        if is_real_torch(torch) and not self._refusal:
-            self._record.recorder.use_torch(torch)
-        self.recorder = self._record.recorder
+        self._reports_training = self._record is None
+
+    def _start_recorder(self, recorder: Recorder) -> None:
         process = sys.modules.get("multiprocessing.process")
         if process and process.parent_process():  # multiprocessing ends a forked child without running atexit
             sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
-
-    def _run_start_callbacks(self) -> None:
-        try:
-            for callback in self.on_start:
-                callback()
-        except Exception as error:
-            self.stop_recording(error)
+        if self._refusal:  # also in a forked child, which inherits it
+            self.recorder = recorder
+            self._give_up(self._refusal)
+            return
+        if is_real_torch(sys.modules.get("torch")):
+            recorder.use_torch(sys.modules["torch"])
+        self.recorder = recorder  # only now, since other threads read it
+        for callback in self.on_start:
+            callback()
 
     def _report_training(self) -> None:
         from reprotrack.observed.claims import mark_unrecorded_training

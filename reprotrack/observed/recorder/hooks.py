@@ -78,11 +78,11 @@ class _TorchEvents:
                 self.quiet = True
                 self._graphs.called(module, args)
                 return _CAPTURED_CALL
+            if recorder is not None and recorder.stopped:
+                return None
             if (recorder is None or key_of(module) not in recorder.modules.known) and self._is_tracing():
                 return None
             if recorder is not None and recorder.thread == get_ident():
-                if recorder.stopped:
-                    return None
                 if recorder.modules.running:
                     return recorder.modules.enter_inner(module, args, kwargs)
             elif _is_prefetching(module):

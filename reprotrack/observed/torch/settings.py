@@ -277,11 +277,6 @@ class SettingsLog:
         self._getters.pop(fact_id, None)
 
 
-def read_settings(torch: Any) -> dict[str, str]:
-    """Those that can be read. A SettingsLog also tells why the others cannot."""
-    return SettingsLog(torch).first
-
-
 def apply_setting(torch: Any, fact_id: str, value: str) -> None:
     """Raises KeyError for an id that cannot be set."""
     setter = SETTINGS[fact_id].setter
@@ -290,13 +285,12 @@ def apply_setting(torch: Any, fact_id: str, value: str) -> None:
     setter(torch, value)
 
 
-def pin_settings(torch: Any, values: Mapping[str, str], patches: Patches | None = None) -> None:
+def pin_settings(torch: Any, values: Mapping[str, str], patches: Patches) -> None:
     """Sets them, and sets them again after each call by which the script could change one. For trials only.
 
     The caller may change `values` later. If this raises, such as MissingName, nothing stays patched. An assignment to
     `torch.backends.opt_einsum.enabled` calls no function, so it holds until the next of those calls.
     """
-    patches = patches or Patches()
     setters = _setters(torch)
     applying = False
 

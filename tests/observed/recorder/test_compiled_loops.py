@@ -57,15 +57,24 @@ def check_compiled(loop, backend, device="cpu"):
     compilations = []
 
     def counted(data):
-        torch._dynamo.reset()
         counters.clear()
         result = loop(data, backend)
         compilations.append((counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())))
+        # Not before the loop: the first reset would come after recording began, and would show Dynamo again the
+        # function of torch's that it had compiled in the unrecorded run.
+        torch._dynamo.reset()
         return result
 
+    torch._dynamo.reset()
     assert check_loop(counted, device=device)["step"] == PLANTED
-    assert compilations[0][0] > 0
-    assert compilations == [compilations[0]] * 4, "recording changed the graphs or their breaks"
+    (graphs, breaks), *recorded = compilations
+    assert graphs > 0
+    allowed = [[(graphs, breaks)] * 3]
+    if loop is whole_step:
+        # Dynamo breaks a graph in the function that runs an optimizer's hooks. Recording hides that function from it,
+        # for the rest of the process, so an earlier test may have spared the unrecorded run that break too.
+        allowed.append([(graphs, breaks - 1)] * 3)
+    assert recorded in allowed, "recording changed the graphs or their breaks"
 
 
 @pytest.mark.filterwarnings("error:.*global hooks.*")
