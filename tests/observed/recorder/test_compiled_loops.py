@@ -83,7 +83,7 @@ def check_compiled(loop, backend, device="cpu"):
     [
         (whole_model, "eager"),
         (in_place, "aot_eager"),
-        (one_block, "eager"),
+        pytest.param(one_block, "eager", marks=pytest.mark.slow),
         pytest.param(whole_step, "aot_eager", marks=pytest.mark.slow),
     ],
 )

@@ -203,33 +203,27 @@ def marked_steps(data):
 LOOPS = [
     plain,
     accumulation,
-    clipping,
     amp_with_skipped_steps,
-    scheduler,
-    foreach,
-    fused,
     lbfgs,
     two_optimizers,
     wrapping_optimizer,
     validation,
     shared_and_frozen,
     lazy,
-    in_place,
     checkpointing,
-    reentrant_checkpointing,
     sparse_gradients,
-    channels_last,
     bare_tensors,
-    averaged_copy,
     per_sample_gradients,
     scripted,
     marked_steps,
 ]
+# These take the same paths through the recorder as one of the above.
+VARIANTS = [clipping, scheduler, foreach, fused, in_place, reentrant_checkpointing, channels_last, averaged_copy]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", [*LOOPS, *(pytest.param(loop, marks=pytest.mark.slow) for loop in VARIANTS)])
 def test_a_change_is_found_at_its_step(loop, device):
     assert check_loop(loop, device=device)["step"] == PLANTED
 
