@@ -14,7 +14,7 @@ from reprotrack.schema.sites import Form
 VALUE_WIDTH = 40  # characters of a fact's value in a line of text
 
 
-class ChangedFact(Protocol):
+class DifferingFact(Protocol):
     """A suspect, a cause or any other fact that differs. A value is None where that run has no such fact."""
 
     @property
@@ -61,13 +61,13 @@ def verdict_text(verdict: str) -> str:
     return verdict.upper().replace("_", " ")
 
 
-def fact_text(fact: ChangedFact, width: int = VALUE_WIDTH) -> str:
+def fact_text(fact: DifferingFact, width: int = VALUE_WIDTH) -> str:
     """`arg.lr  0.1 → 0.2`, or `code.train.py  changed`."""
     change = file_change(fact) or change_text(fact.baseline, fact.candidate, width)
     return one_line(f"{fact.id}  {change}")
 
 
-def file_change(fact: ChangedFact) -> str | None:
+def file_change(fact: DifferingFact) -> str | None:
     """Words for a file, whose values are hashes that would tell a reader nothing. None for any other fact."""
     if not fact.id.startswith(("file.", "code.")):
         return None

@@ -11,6 +11,7 @@ from reprotrack.schema.facts import Fact
 from tests.support.commands import python, reprotrack, reprotrack_json
 from tests.support.made_up_runs import INNER, changed, nudged, training
 from tests.support.records import write_record
+from tests.support.stores import empty_store
 
 
 @pytest.fixture
@@ -118,9 +119,8 @@ def test_local_folders_need_no_heavy_library(runs):
 
 @pytest.mark.slow
 def test_an_experiment_is_judged_without_downloading_equal_runs(runs, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store/mlflow.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", empty_store())
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "nightly")
-    Path("store").mkdir()
     write_record("broken", training(2))
     ids = {name: push(name) for name in ("base", "same", "short", "other", "broken")}
     for name in ids:

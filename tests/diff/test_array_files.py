@@ -107,7 +107,8 @@ def test_a_zip_bomb_is_refused_before_it_is_unpacked(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.npz", "packed.npz", "a.npy", "a.safetensors"])
-def test_damage_gives_an_error_and_never_a_crash(name):
+@pytest.mark.parametrize("flips", [200, pytest.param(800, marks=pytest.mark.slow)])
+def test_damage_gives_an_error_and_never_a_crash(name, flips):
     np.savez("a.npz", x=GRID)
     np.savez_compressed("packed.npz", x=GRID)
     np.save("a.npy", GRID)
@@ -118,7 +119,7 @@ def test_damage_gives_an_error_and_never_a_crash(name):
         with pytest.raises(ReprotrackError):
             read_arrays("cut")
     refused = 0
-    for _ in range(800):
+    for _ in range(flips):
         damaged = bytearray(content)
         damaged[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
         Path("flipped").write_bytes(damaged)
@@ -128,4 +129,4 @@ def test_damage_gives_an_error_and_never_a_crash(name):
             refused += 1
         else:
             assert result.verdict != "diverged" or not name.endswith(".npz")  # only a zip has a checksum
-    assert refused > 100
+    assert refused > flips // 8

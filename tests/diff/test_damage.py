@@ -118,7 +118,8 @@ def reseal(path, content, change):
     path.write_bytes(header + chunk + CHECKSUM.pack(xxh3_64_intdigest(chunk, xxh3_64_intdigest(header))))
 
 
-def test_forged_content_with_valid_checksums_never_hides_a_divergence_or_crashes():
+@pytest.mark.parametrize("forgeries", [100, pytest.param(400, marks=pytest.mark.slow)])
+def test_forged_content_with_valid_checksums_never_hides_a_divergence_or_crashes(forgeries):
     baseline = opened(training(3), FACTS, FILES)
     run = changed(training(3), 1, OUTPUT, lambda array: -array)
     original = opened(run, [], {name: text + "x = 1\n" for name, text in FILES.items()}).folder
@@ -130,7 +131,7 @@ def test_forged_content_with_valid_checksums_never_hides_a_divergence_or_crashes
         else:
             parts["rows"][chance.randrange(len(parts["rows"]))] ^= 1 << chance.randrange(8)
 
-    for _ in range(400):
+    for _ in range(forgeries):
         shutil.rmtree("forged", ignore_errors=True)
         folder = Path(shutil.copytree(original, "forged"))
         path = folder / chance.choice(["trace-0.bin"] * 3 + ["run.json", "facts.json"])
