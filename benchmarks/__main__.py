@@ -1,10 +1,13 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import platform
 
-SECTIONS = ("kernels", "steps", "startup", "records")
+import torch
+
+from benchmarks import kernels, records, startup, steps
+
+SECTIONS = {"kernels": kernels.run, "steps": steps.run, "startup": startup.run, "records": records.run}
 
 
 def main() -> None:
@@ -18,15 +21,12 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section named {unknown.pop()}")
 
-    import torch
-
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(
-        f"{gpu}, {torch.get_num_threads()} CPU threads, torch {torch.__version__}, Python {platform.python_version()}"
-    )
+    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
+    print(f"{gpu}, {torch.get_num_threads()} CPU threads, {versions}")
     print("Each figure is a median, with the lowest and highest round in brackets.")
     for section in options.sections or SECTIONS:
-        importlib.import_module(f"benchmarks.{section}").run(options)
+        SECTIONS[section](options)
 
 
 main()

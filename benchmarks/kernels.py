@@ -17,14 +17,17 @@ from reprotrack.observed.torch.tensors import DigestQueue, Digests
 MIB = 1 << 20
 CALLS = 20
 
+Kernel = Callable[[torch.Tensor], object]
 
-def _rate(work: Callable[[torch.Tensor], object], inputs: list[torch.Tensor]) -> float:
+
+def _rate(kernel: Kernel, inputs: list[torch.Tensor]) -> float:
     """GB/s of GPU time. The GPU is held back until all calls are queued, so that the host is not what is timed."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    work(inputs[-1])
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    kernel(inputs[-1])  # the warm-up
     torch.cuda._sleep(10_000_000)
     start.record()
-    results = [work(tensor) for tensor in islice(cycle(inputs), CALLS)]
+    results = [kernel(tensor) for tensor in islice(cycle(inputs), CALLS)]
     end.record()
     end.synchronize()
     for result in results:
@@ -35,43 +38,46 @@ def _rate(work: Callable[[torch.Tensor], object], inputs: list[torch.Tensor]) ->
 
 def _inputs(size: int, dtype: torch.dtype) -> list[torch.Tensor]:
     """Enough of them that none stays in the L2 cache."""
-    return [torch.randn(size // dtype.itemsize, dtype=dtype, device="cuda") for _ in range(max(1, 512 * MIB // size))]
+    count = max(1, 512 * MIB // size)
+    return [torch.randn(size // dtype.itemsize, dtype=dtype, device="cuda") for _ in range(count)]
+
+
+def _rates(kernels: dict[str, Kernel], inputs: list[torch.Tensor], rounds: int) -> dict[str, list[float]]:
+    return interleave({name: partial(_rate, kernel, inputs) for name, kernel in kernels.items()}, rounds)
 
 
 def _digests(rounds: int) -> None:
     queue = DigestQueue()
+
+    def digest(tensor: torch.Tensor) -> Digests:
+        return queue.submit([tensor])
+
     print("\nDigest of float32, as a share of the peer's read rate")
+    peers: dict[str, Kernel] = {"sum": torch.sum, "hash_tensor": torch.hash_tensor}
     for size in (64, 256, 1024, 4096):
-        inputs = _inputs(size * MIB, torch.float32)
-        work: dict[str, Callable[[torch.Tensor], object]] = {
-            "digest": lambda tensor: queue.submit([tensor]),
-            "sum": torch.sum,
-            "hash_tensor": torch.hash_tensor,
-        }
-        rates = interleave({name: partial(_rate, call, inputs) for name, call in work.items()}, rounds)
-        peers = "  ".join(f"{name} {ratio(rates['digest'], rates[name])}" for name in ("sum", "hash_tensor"))
-        row(f"{size} MiB: {median(rates['digest']):,.0f} GB/s", peers)
-    images = [torch.randn(128, 256, 56, 56, device="cuda").contiguous(memory_format=torch.channels_last)]
-    row("channels-last, 392 MiB", f"{_rate(lambda tensor: queue.submit([tensor]), images):,.0f} GB/s")
+        rates = _rates({"digest": digest, **peers}, _inputs(size * MIB, torch.float32), rounds)
+        shares = "  ".join(f"{peer} {ratio(rates['digest'], rates[peer])}" for peer in peers)
+        row(f"{size} MiB: {median(rates['digest']):,.0f} GB/s", shares)
+    images = torch.randn(128, 256, 56, 56, device="cuda").contiguous(memory_format=torch.channels_last)
+    row("channels-last, 392 MiB", f"{_rate(digest, [images]):,.0f} GB/s")
+
+
+def _compare_halves(dtype: str, both: torch.Tensor) -> object:
+    """The two tensors are the halves of one, so that torch.sum can read the same bytes."""
+    baseline, candidate = both.chunk(2)
+    return Differences(torch, [(baseline, candidate)], dtype)
 
 
 def _ulp(rounds: int) -> None:
     print("\nULP statistics of two tensors that differ nearly everywhere, as a share of torch.sum's read rate")
-    for name in ("float32", "bfloat16"):
+    for dtype in ("float32", "bfloat16"):
         for size in (256, 1024):
-            inputs = _inputs(2 * size * MIB, getattr(torch, name))
+            inputs = _inputs(2 * size * MIB, getattr(torch, dtype))
             for both in inputs:
                 baseline, candidate = both.chunk(2)
                 candidate.mul_(0.02).add_(1).mul_(baseline)
-
-            def compare(both: torch.Tensor, dtype: str = name) -> object:
-                baseline, candidate = both.chunk(2)
-                return Differences(torch, [(baseline, candidate)], dtype)
-
-            rates = interleave(
-                {"ulp": partial(_rate, compare, inputs), "sum": partial(_rate, torch.sum, inputs)}, rounds
-            )
-            row(f"{name}, 2 x {size} MiB: {median(rates['ulp']):,.0f} GB/s", ratio(rates["ulp"], rates["sum"]))
+            rates = _rates({"ulp": partial(_compare_halves, dtype), "sum": torch.sum}, inputs, rounds)
+            row(f"{dtype}, 2 x {size} MiB: {median(rates['ulp']):,.0f} GB/s", ratio(rates["ulp"], rates["sum"]))
 
 
 def run(options: argparse.Namespace) -> None:

@@ -45,26 +45,29 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def _output(folder: str, *arguments: str) -> list[int]:
+def _printed_numbers(folder: str, *arguments: str) -> list[int]:
     done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, check=True)
     return [int(line) for line in done.stdout.split()]
 
 
 def _long_run(folder: str) -> None:
-    memory = _output(folder, "-m", "reprotrack", "run", "--no-mlflow", "--out", "mlp", sys.executable, "-c", LONG_RUN)
+    recorded = ("-m", "reprotrack", "run", "--no-mlflow", "--out", "mlp")
+    memory = _printed_numbers(folder, *recorded, sys.executable, "-c", LONG_RUN)
     trace = open_record(Path(folder, "mlp")).traces["0"]
     row("bytes a site and step", f"{trace.path.stat().st_size / trace.steps['sites'].sum():.2f}")
     row("host memory at 10,000 and 100,000 steps", f"{memory[0] / 1e6:.0f} MB, {memory[-1] / 1e6:.0f} MB")
 
 
-def _write(parent: str, name: str, steps: int, last: int) -> Path:
+def _write_record(parent: str, name: str, steps: int, *, last_digest: int) -> Path:
+    """Returns the path of its trace."""
     folder, info = begin_run(Plan(out=name), "run", (), parent)
-    weights = (Slot(Site("parameter", f"layer{n}.weight"), Form("float32", (64, 64))) for n in range(1, SITES))
+    weights = (Slot(Site("parameter", f"layer{site}.weight"), Form("float32", (64, 64))) for site in range(1, SITES))
     slots = (Slot(Site("loss", "loss"), Form("float32", ())), *weights)
-    digests = [random.Random(site).getrandbits(64) for site in range(SITES)]
+    digests = [random.Random(site).getrandbits(64) for site in range(SITES - 2)]
     writer = TraceWriter(folder, "0", info.id)
     for step in range(steps):
-        writer.append(step, slots, [step, *digests[2:], last if step == steps - 1 else 0], loss=1 / (step + 1))
+        at_last_site = last_digest if step == steps - 1 else 0
+        writer.append(step, slots, [step, *digests, at_last_site], loss=1 / (step + 1))
         if step % STEPS_A_CHUNK == 0:
             writer.flush()
     writer.close()
@@ -73,8 +76,9 @@ def _write(parent: str, name: str, steps: int, last: int) -> Path:
     return trace_path(folder, "0")
 
 
-def _read(paths: list[Path]) -> float:
-    start, buffer = time.perf_counter(), bytearray(1 << 20)
+def _reading_time(paths: list[Path]) -> float:
+    start = time.perf_counter()
+    buffer = bytearray(1 << 20)
     for path in paths:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
@@ -83,21 +87,22 @@ def _read(paths: list[Path]) -> float:
 
 
 def _compare(folder: str, rounds: int) -> None:
-    traces = [_write(folder, name, STEPS, last) for last, name in enumerate("ab")]
-    for last, name in enumerate("cd"):
-        _write(folder, name, 1, last)
+    traces = [_write_record(folder, f"long-{side}", STEPS, last_digest=side) for side in (0, 1)]
+    for side in (0, 1):
+        _write_record(folder, f"short-{side}", 1, last_digest=side)
     command = ("-m", "reprotrack", "compare", "--json")
     variants = {
-        "read": partial(_read, traces),
-        "long": partial(wall_time, folder, *command, "a", "b"),
-        "start-up": partial(wall_time, folder, *command, "c", "d"),
+        "read": partial(_reading_time, traces),
+        "long": partial(wall_time, folder, *command, "long-0", "long-1"),
+        "start-up": partial(wall_time, folder, *command, "short-0", "short-1"),
     }
     times = interleave(variants, rounds)
     work = [long - short for long, short in zip(times["long"], times["start-up"], strict=True)]
     row("bytes a site and step", f"{traces[0].stat().st_size / STEPS / SITES:.2f}")
     row("seconds: " + ", ".join(times), ", ".join(f"{median(values):.2f}" for values in times.values()))
     row("compare less start-up, against reading", ratio(work, times["read"]))
-    row("peak memory", f"{_output(folder, '-c', PEAK, *command, 'a', 'b')[0] / 1024:.0f} MB")
+    (peak_kib,) = _printed_numbers(folder, "-c", PEAK, *command, "long-0", "long-1")
+    row("peak memory", f"{peak_kib / 1024:.0f} MB")
 
 
 def run(options: argparse.Namespace) -> None:

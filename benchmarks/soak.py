@@ -1,4 +1,4 @@
-"""The soak's throughput as a share of the unchecked round trip's. The target is at least 95%.
+"""The soak's throughput as a share of the unchecked round trip's.
 
     python benchmarks/soak.py                                   # the default sizes, on GPU 0
     python benchmarks/soak.py --device cpu -bs 2 --blocks 8 --size 32 --trips 10
@@ -10,14 +10,15 @@ test. The unchecked side only goes forward and back, and waits for the device on
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 
+from reprotrack.checks.soak.device import identify
 from reprotrack.checks.soak.plan import TRIPS_PER_ROUND, Sizes
-from reprotrack.checks.soak.trip import Workload, make_deterministic
+from reprotrack.checks.soak.workload import Workload, make_deterministic
 
 
 def checked(work: Workload, trips: int) -> None:
@@ -32,12 +33,12 @@ def unchecked(work: Workload, trips: int) -> None:
         work.stack.inverse(*work.stack(work.input, work.input))
 
 
-def seconds(side: Callable[[Workload, int], None], work: Workload, trips: int) -> float:
+def milliseconds_a_trip(side: Callable[[Workload, int], None], work: Workload, trips: int) -> float:
     start = time.perf_counter()
     side(work, trips)
     if work.input.is_cuda:
         torch.cuda.synchronize(work.input.device)
-    return time.perf_counter() - start
+    return 1000 * (time.perf_counter() - start) / trips
 
 
 def main() -> None:
@@ -53,18 +54,15 @@ def main() -> None:
     make_deterministic()
     sizes = Sizes(options.batch_size, options.blocks, options.channels, options.size)
     work = Workload(sizes, torch.device(options.device))
-    seconds(checked, work, 2)
-    rounds = [[seconds(side, work, options.trips) for side in (unchecked, checked)] for _ in range(options.rounds)]
-    shares = [plain / full for plain, full in rounds]
-    plain, full = (1000 * statistics.median(side) / options.trips for side in zip(*rounds, strict=True))
-    name = (
-        torch.cuda.get_device_name(work.input.device)
-        if work.input.is_cuda
-        else f"CPU, {torch.get_num_threads()} threads"
-    )
-    print(f"{name}: {sizes.blocks} blocks on {sizes.shape}")
-    print(f"a trip takes {plain:.1f} ms unchecked and {full:.1f} ms checked")
-    print(f"throughput {statistics.median(shares):.1%} (rounds from {min(shares):.1%} to {max(shares):.1%})")
+    milliseconds_a_trip(checked, work, 2)  # the warm-up
+    unchecked_ms, checked_ms = [], []
+    for _ in range(options.rounds):
+        unchecked_ms.append(milliseconds_a_trip(unchecked, work, options.trips))
+        checked_ms.append(milliseconds_a_trip(checked, work, options.trips))
+    shares = [plain / full for plain, full in zip(unchecked_ms, checked_ms, strict=True)]
+    print(f"{identify(work.input.device).name}: {sizes.blocks} blocks on {sizes.shape}")
+    print(f"a trip takes {median(unchecked_ms):.1f} ms unchecked and {median(checked_ms):.1f} ms checked")
+    print(f"throughput {median(shares):.1%} (rounds from {min(shares):.1%} to {max(shares):.1%})")
     for note in work.queue.notes:
         print(note.text)
 

@@ -31,27 +31,30 @@ def wall_time(folder: str, *arguments: str) -> float:
     return time.perf_counter() - start
 
 
+def _added_to_a_script(folder: str, rounds: int) -> None:
+    Path(folder, "one_step.py").write_text(SCRIPT)
+    recording = ("-m", "reprotrack", "run", "--no-mlflow", sys.executable)
+    variants = {
+        "plain": partial(wall_time, folder, "one_step.py"),
+        "recorded": partial(wall_time, folder, *recording, "one_step.py"),
+    }
+    interleave(variants, 1)  # fills the kernel cache
+    times = interleave(variants, rounds)
+    added = [recorded - plain for plain, recorded in zip(times["plain"], times["recorded"], strict=True)]
+    row(f"seconds added to a one-step script of {median(times['plain']):.1f} s", spread(added, ".2f"))
+
+
+def _help(folder: str, rounds: int) -> None:
+    variants = {
+        "bare": partial(wall_time, folder, "-c", "pass"),
+        "help": partial(wall_time, folder, "-m", "reprotrack", "--help"),
+    }
+    times = interleave(variants, rounds)
+    row(f"--help against python -c pass ({median(times['bare']) * 1000:.0f} ms)", ratio(times["help"], times["bare"]))
+
+
 def run(options: argparse.Namespace) -> None:
     print("\nStart-up")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "one_step.py").write_text(SCRIPT)
-        variants = {
-            "plain": partial(wall_time, folder, "one_step.py"),
-            "recorded": partial(
-                wall_time, folder, "-m", "reprotrack", "run", "--no-mlflow", sys.executable, "one_step.py"
-            ),
-        }
-        interleave(variants, 1)  # fills the kernel cache
-        times = interleave(variants, options.rounds)
-        added = [recorded - plain for plain, recorded in zip(times["plain"], times["recorded"], strict=True)]
-        row(f"seconds added to a one-step script of {median(times['plain']):.1f} s", spread(added, ".2f"))
-
-        variants = {
-            "bare": partial(wall_time, folder, "-c", "pass"),
-            "help": partial(wall_time, folder, "-m", "reprotrack", "--help"),
-        }
-        times = interleave(variants, 4 * options.rounds)
-        row(
-            f"--help against python -c pass ({median(times['bare']) * 1000:.0f} ms)",
-            ratio(times["help"], times["bare"]),
-        )
+        _added_to_a_script(folder, options.rounds)
+        _help(folder, 4 * options.rounds)

@@ -48,17 +48,16 @@ def _hashing_with(training: Training, hasher: Callable[[torch.Tensor], object]) 
     def step() -> None:
         results = training.step()
         gradients = [parameter.grad for parameter in training.model.parameters() if parameter.grad is not None]
+        state = (*training.model.parameters(), *training.model.buffers())
         with torch.no_grad():
-            for tensor in (
-                training.inputs,
-                *results,
-                *gradients,
-                *training.model.parameters(),
-                *training.model.buffers(),
-            ):
+            for tensor in (training.inputs, *results, *gradients, *state):
                 hasher(tensor)
 
     return step
+
+
+def _sha256_on_host(tensor: torch.Tensor) -> bytes:
+    return hashlib.sha256(tensor_bytes(tensor)).digest()
 
 
 def _debug_mode(training: Training) -> None:
@@ -66,20 +65,35 @@ def _debug_mode(training: Training) -> None:
         training.step()
 
 
-def _time(step: Callable[[], object], steps: int, warm_up: float, device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for _ in range(coverage.OPENING_STEPS if warm_up else 0):
-        step()
-    wait()
-    end = time.perf_counter() + warm_up
-    while time.perf_counter() < end:
-        step()
-        wait()
+def _wait_for(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _step_time(step: Callable[[], object], steps: int, device: str) -> float:
+    _wait_for(device)
     start = time.perf_counter()
     for _ in range(steps):
         step()
-    wait()
+    _wait_for(device)
     return (time.perf_counter() - start) / steps
+
+
+def _warm_step_time(training: Training, steps: int, device: str) -> float:
+    """The warm-up also gets past the opening steps, which are recorded in detail."""
+    for _ in range(coverage.OPENING_STEPS):
+        training.step()
+    _wait_for(device)
+    end = time.perf_counter() + WARM_UP
+    while time.perf_counter() < end:
+        training.step()
+        _wait_for(device)
+    return _step_time(training.step, steps, device)
+
+
+def _recorded_step_time(training: Training, steps: int, device: str, level: str) -> float:
+    with _recording(level, steps):
+        return _warm_step_time(training, steps, device)
 
 
 def _peak_memory(training: Training) -> tuple[int, int]:
@@ -92,34 +106,40 @@ def _peak_memory(training: Training) -> tuple[int, int]:
     return torch.cuda.max_memory_allocated(), total - free - torch.cuda.memory_reserved()
 
 
-def _measure(name: str, device: str, training: Training, options: argparse.Namespace) -> None:
-    steps = options.steps or max(4, round(WINDOW / _time(training.step, 3, WARM_UP, device)))
-    print(f"\n{name}: step time against no recording, {steps:,} steps a turn")
-    if device == "cuda":
-        _peak_memory(training)  # the first steps take other amounts
-        plain = _peak_memory(training)
-        with _recording("modules", steps):
-            peak, outside = (after - before for before, after in zip(plain, _peak_memory(training), strict=True))
-        row(
-            "GPU memory added, level modules",
-            f"{peak / 2**20:.1f} MiB at torch's peak, {outside / 2**20:.1f} MiB beside",
-        )
+def _added_gpu_memory(training: Training, steps: int) -> str:
+    _peak_memory(training)  # the first steps take other amounts
+    plain_peak, plain_outside = _peak_memory(training)
+    with _recording("modules", steps):
+        peak, outside = _peak_memory(training)
+    return f"{(peak - plain_peak) / 2**20:.1f} MiB at torch's peak, {(outside - plain_outside) / 2**20:.1f} MiB beside"
 
-    def recorded(level: str) -> float:
-        with _recording(level, steps):
-            return _time(training.step, steps, WARM_UP, device)
 
+def _variants(training: Training, steps: int, device: str, wanted: str) -> dict[str, Callable[[], float]]:
+    """Those whose name has the text `wanted`."""
+    variants: dict[str, Callable[[], float]] = {}
+    for level in LEVELS:
+        name = f"reprotrack, level {level}"
+        if wanted in name:
+            variants[name] = partial(_recorded_step_time, training, steps, device, level)
     peers: dict[str, Callable[[], None]] = {
         "torch.hash_tensor": _hashing_with(training, torch.hash_tensor),
-        "copy to host and SHA-256": _hashing_with(training, lambda t: hashlib.sha256(tensor_bytes(t)).digest()),
+        "copy to host and SHA-256": _hashing_with(training, _sha256_on_host),
         "DebugMode with hashes": partial(_debug_mode, training),
     }
-    variants = {f"reprotrack, level {level}": partial(recorded, level) for level in LEVELS}
-    variants |= {peer: partial(_time, step, max(1, steps // 20), 0, device) for peer, step in peers.items()}
-    chosen = {name: measure for name, measure in variants.items() if options.variant in name}
-    for peer in peers.keys() & chosen:
-        peers[peer]()  # its warm-up
-    times = interleave({"none": partial(_time, training.step, steps, WARM_UP, device), **chosen}, options.rounds)
+    for name, step in peers.items():
+        if wanted in name:
+            step()  # its warm-up
+            variants[name] = partial(_step_time, step, max(1, steps // 20), device)  # fewer steps, as these are slow
+    return variants
+
+
+def _measure(name: str, device: str, training: Training, options: argparse.Namespace) -> None:
+    steps = options.steps or max(4, round(WINDOW / _warm_step_time(training, 3, device)))
+    print(f"\n{name}: step time against no recording, {steps:,} steps a turn")
+    if device == "cuda":
+        row("GPU memory added, level modules", _added_gpu_memory(training, steps))
+    plain = partial(_warm_step_time, training, steps, device)
+    times = interleave({"none": plain, **_variants(training, steps, device, options.variant)}, options.rounds)
     plain_times = times.pop("none")
     row("no recording", f"{median(plain_times) * 1000:.3f} ms")
     for variant, values in times.items():

@@ -13,18 +13,21 @@ from reprotrack.models.mlp import MLP
 from reprotrack.models.revblock import RevNet
 
 
-class _Layer(nn.Module):
+class _TransformerLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm, self.qkv, self.mix = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.mix(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
@@ -33,8 +36,9 @@ class GPT2(nn.Module):
 
     def __init__(self, vocabulary: int = 50304, width: int = 768) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(1024, width)
-        self.layers = nn.Sequential(*(_Layer(width, 12) for _ in range(12)), nn.LayerNorm(width))
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(1024, width)
+        self.layers = nn.Sequential(*(_TransformerLayer(width, 12) for _ in range(12)), nn.LayerNorm(width))
         self.head = nn.Linear(width, vocabulary, bias=False)
         self.tokens.weight = self.head.weight
 
@@ -44,19 +48,24 @@ class GPT2(nn.Module):
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1, *, relu: bool = True) -> nn.Sequential:
-    layers = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
-    return nn.Sequential(*layers, nn.ReLU(inplace=True)) if relu else nn.Sequential(*layers)
+    layers = nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+    if relu:
+        layers.append(nn.ReLU(inplace=True))
+    return layers
 
 
-class _Residual(nn.Module):
+class _ResidualBlock(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, stride: int) -> None:
         super().__init__()
         if outputs == width:
             body = [_conv(inputs, width, 3, stride), _conv(width, width, 3, relu=False)]
         else:
             body = [_conv(inputs, width, 1), _conv(width, width, 3, stride), _conv(width, outputs, 1, relu=False)]
-        self.body, self.relu = nn.Sequential(*body), nn.ReLU(inplace=True)
-        self.skip = _conv(inputs, outputs, 1, stride, relu=False) if inputs != outputs or stride > 1 else None
+        self.body = nn.Sequential(*body)
+        self.relu = nn.ReLU(inplace=True)
+        self.skip: nn.Module | None = None  # not nn.Identity, which would be one more module to record
+        if inputs != outputs or stride > 1:
+            self.skip = _conv(inputs, outputs, 1, stride, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.relu(self.body(x).add_(x if self.skip is None else self.skip(x)))
@@ -66,9 +75,10 @@ def resnet(depths: tuple[int, ...], expansion: int) -> nn.Module:
     layers: list[nn.Module] = [_conv(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
     channels = 64
     for stage, depth in enumerate(depths):
+        width = 64 << stage
         for number in range(depth):
-            width = 64 << stage
-            layers.append(_Residual(channels, width, width * expansion, 2 if stage and not number else 1))
+            stride = 2 if stage > 0 and number == 0 else 1
+            layers.append(_ResidualBlock(channels, width, width * expansion, stride))
             channels = width * expansion
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
@@ -82,16 +92,22 @@ class Training:
     bfloat16: bool = False
 
     def step(self) -> tuple[Tensor, Tensor]:
-        criterion = functional.mse_loss if self.targets.is_floating_point() else functional.cross_entropy
+        """Returns the output and the loss."""
         self.optimizer.zero_grad()
         if self.bfloat16:
             with torch.autocast("cuda", torch.bfloat16):
-                loss = criterion(output := self.model(self.inputs), self.targets)
-        else:
-            loss = criterion(output := self.model(self.inputs), self.targets)
+                output, loss = self._forward()
+        else:  # even a disabled autocast would add to the MLP's tiny step
+            output, loss = self._forward()
         loss.backward()
         self.optimizer.step()
         return output.detach(), loss.detach()
+
+    def _forward(self) -> tuple[Tensor, Tensor]:
+        output = self.model(self.inputs)
+        if self.targets.is_floating_point():
+            return output, functional.mse_loss(output, self.targets)
+        return output, functional.cross_entropy(output, self.targets)
 
 
 def _mlp() -> Training:
@@ -100,7 +116,8 @@ def _mlp() -> Training:
 
 
 def _gpt2() -> Training:
-    model, ids = GPT2(), torch.randint(50257, (16, 1024))
+    model = GPT2()
+    ids = torch.randint(50257, (16, 1024))
     return Training(model, torch.optim.AdamW(model.parameters(), 1e-4), ids, ids.roll(-1).flatten(), bfloat16=True)
 
 

@@ -16,7 +16,8 @@ for index in range(count):
     print(f"  cuda:{index} is {torch.cuda.get_device_name(index)}")
 
 device = torch.device(f"cuda:{count - 1}" if count else "cpu")
-model, batch = MLP().to(device), torch.randn(10, 16, device=device)
+model = MLP().to(device)
+batch = torch.randn(10, 16, device=device)
 print(f"The model is on {next(model.parameters()).device}, and its output on {model(batch).device}.")
 
 # Without a GPU, torch's data-less meta device stands in as the second one.

@@ -15,9 +15,8 @@ with tempfile.TemporaryDirectory() as folder:
     file = Path(folder, "input.npz")
     np.savez(file, x=np.random.default_rng(0).standard_normal((64, 256, 64), np.float32))
     options = ["--op", "sum,exp", "--axis", "1", "--keepdim", "--json", *sys.argv[1:]]
-    done = subprocess.run(
-        [sys.executable, "-m", "reprotrack", "ops", file, *options], stdout=subprocess.PIPE, check=False
-    )
+    command = [sys.executable, "-m", "reprotrack", "ops", file, *options]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
 if not done.stdout:
     sys.exit(done.returncode)
 ops = json.loads(done.stdout)

@@ -23,8 +23,8 @@ def command(modules: tuple[str, ...], as_json: bool, mlflow: bool) -> int:
     # `python -m` puts the working folder first, where the very files that we look for would hide our own imports.
     if sys.path[0] == os.getcwd():
         del sys.path[0]
-    from reprotrack.checks.doctor.examine import doctor_json, examine
+    from reprotrack.checks.doctor.examine import examine
     from reprotrack.report.doctor import doctor_text
 
-    body = doctor_json(examine(listed(modules), lambda stage: tell(f"checking {stage}")))
-    return hand_over("doctor", body, doctor_text(body), as_json=as_json, mlflow=mlflow)
+    result = examine(listed(modules), lambda stage: tell(f"checking {stage}"))
+    return hand_over("doctor", result, doctor_text(result), as_json=as_json, mlflow=mlflow)

@@ -10,48 +10,51 @@ from difflib import get_close_matches
 
 import click
 
-from reprotrack.checks.ops.table import BACKENDS, FLOATS, OPERATIONS
+from reprotrack.checks.ops.catalogue import BACKENDS, FLOATS, FRAMEWORKS, OPERATIONS
 from reprotrack.cli.check_result import hand_over, listed, mlflow_option
 from reprotrack.cli.output import json_option, tell
 from reprotrack.errors import ReprotrackError
 
 
-def _refuse(message: str) -> ReprotrackError:
+def _bad_option(message: str) -> ReprotrackError:
     return ReprotrackError(message, "bad-option")
 
 
 def _known(option: str, name: str, known: Collection[str]) -> str:
     if name.lower() not in known:
         hint = "".join(f' Did you mean "{match}"?' for match in get_close_matches(name, known, 1))
-        raise _refuse(f'{option} "{name}" is not known.{hint} Use {", ".join(known)}.')
+        raise _bad_option(f'{option} "{name}" is not known.{hint} Use {", ".join(known)}.')
     return name.lower()
 
 
-def _choices(option: str, values: tuple[str, ...], known: Collection[str]) -> tuple[str, ...]:
+def _parse_choices(option: str, values: tuple[str, ...], known: Collection[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_known(option, name, known) for name in listed(values)))
 
 
-def _interpreters(values: tuple[str, ...]) -> dict[str, str]:
+def _parse_interpreters(values: tuple[str, ...]) -> dict[str, str]:
     interpreters = {}
     for value in values:
         framework, _, path = value.partition("=")
         program = shutil.which(os.path.expanduser(path))
         if program is None:
-            raise _refuse(f'--python "{value}" names no program. Write it as jittor=/path/to/bin/python.')
-        interpreters[_known("--python", framework, dict.fromkeys(BACKENDS.values()))] = program
+            raise _bad_option(f'--python "{value}" names no program. Write it as jittor=/path/to/bin/python.')
+        interpreters[_known("--python", framework, FRAMEWORKS)] = program
     return interpreters
 
 
-def _axis(text: str) -> int | None:
-    if not re.fullmatch(r"all|none|-?[0-9]{1,3}", text.lower()):
-        raise _refuse(f'--axis "{text}" is not an axis. Give one number, or all.')
-    return None if text.isalpha() else int(text)
+def _parse_axis(text: str) -> int | None:
+    """None flattens."""
+    if text.lower() in ("all", "none"):
+        return None
+    if not re.fullmatch(r"-?[0-9]{1,3}", text):
+        raise _bad_option(f'--axis "{text}" is not an axis. Give one number, or all.')
+    return int(text)
 
 
-def _shape(text: str) -> tuple[int, ...]:
+def _parse_shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[,x×]\s*", text.strip("()[], "))
     if not all(re.fullmatch(r"[0-9]{1,12}", size) for size in sizes):
-        raise _refuse(f'--shape "{text}" is not a shape. Write it as 512,256,64.')
+        raise _bad_option(f'--shape "{text}" is not a shape. Write it as 512,256,64.')
     return tuple(map(int, sizes))
 
 
@@ -76,7 +79,11 @@ def _shape(text: str) -> tuple[int, ...]:
     help=f"Of {', '.join(BACKENDS)}.  [default: all but the last]",
 )
 @click.option(
-    "--python", multiple=True, metavar="NAME=PATH", help="The interpreter that has a framework, such as jittor."
+    "--python",
+    "interpreters",
+    multiple=True,
+    metavar="NAME=PATH",
+    help="The interpreter that has a framework, such as jittor.",
 )
 @click.option("--tf32", is_flag=True, help="Let GPUs use TF32 in matmul, and allow for it.")
 @click.option("--all", "everything", is_flag=True, help="Show every backend and pair of every operation.")
@@ -92,7 +99,7 @@ def command(
     shape: str | None,
     seed: int,
     backends: tuple[str, ...],
-    python: tuple[str, ...],
+    interpreters: tuple[str, ...],
     tf32: bool,
     everything: bool,
     as_json: bool,
@@ -103,24 +110,23 @@ def command(
     FILE is a .npz, .npy or .safetensors file. Without it, the input is generated.
     """
     from reprotrack.checks.ops.cases import DEFAULT_SHAPE, OpsPlan
-    from reprotrack.checks.ops.result import ops_json
     from reprotrack.checks.ops.survey import survey
     from reprotrack.report.ops import ops_text
 
     if file is not None and shape is not None:
-        raise _refuse(f"--shape is for generated input, but {file} was given. Leave one of them out.")
+        raise _bad_option(f"--shape is for generated input, but {file} was given. Leave one of them out.")
     if file is None and arrays:
-        raise _refuse(f'--array "{arrays[0]}" needs a file. Give one, or leave --array out.')
+        raise _bad_option(f'--array "{arrays[0]}" needs a file. Give one, or leave --array out.')
     plan = OpsPlan(
         file=file,
         arrays=tuple(dict.fromkeys(arrays)),
-        operations=_choices("--op", operations, OPERATIONS),
-        axis=_axis(axis),
+        operations=_parse_choices("--op", operations, OPERATIONS),
+        axis=_parse_axis(axis),
         keepdim=keepdim,
         dtype=dtype,
-        shape=DEFAULT_SHAPE if shape is None else _shape(shape),
+        shape=DEFAULT_SHAPE if shape is None else _parse_shape(shape),
         seed=seed,
         tf32=tf32,
     )
-    body = ops_json(survey(plan, _choices("--backend", backends, BACKENDS), _interpreters(python), tell))
-    return hand_over("ops", body, ops_text(body, everything=everything), as_json=as_json, mlflow=mlflow)
+    result = survey(plan, _parse_choices("--backend", backends, BACKENDS), _parse_interpreters(interpreters), tell)
+    return hand_over("ops", result, ops_text(result, everything=everything), as_json=as_json, mlflow=mlflow)

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -15,15 +14,15 @@ from reprotrack.checks.soak.plan import Sizes, SoakPlan
 from reprotrack.cli.check_result import hand_over, listed, mlflow_option
 from reprotrack.cli.output import json_option, tell
 from reprotrack.errors import ReprotrackError
-
-if TYPE_CHECKING:
-    from reprotrack.checks.soak.result import DeviceState
+from reprotrack.report.soak import progress_text, soak_text
+from reprotrack.results.soak import SoakProgress
 
 _LOG_SECONDS = 30  # between progress lines, where they cannot be redrawn
 _MAX_WORKERS = 64
 
 
-def _devices(values: tuple[str, ...]) -> tuple[int, ...]:
+def _parse_devices(values: tuple[str, ...]) -> tuple[int, ...]:
+    """Empty for every GPU."""
     items = listed(values)
     if [item.lower() for item in items] == ["all"]:
         return ()
@@ -36,22 +35,24 @@ def _devices(values: tuple[str, ...]) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _display() -> Iterator[Callable[[float, list[str]], None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.live import Live
-        from rich.text import Text
+def _redrawn_progress() -> Iterator[Callable[[SoakProgress], None]]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
 
-        with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
-            yield lambda seconds, lines: live.update(Text("\n".join(lines)), refresh=True)
-        return
+    with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
+        yield lambda progress: live.update(Text(progress_text(progress)), refresh=True)
+
+
+@contextlib.contextmanager
+def _logged_progress() -> Iterator[Callable[[SoakProgress], None]]:
     due = 1.0
 
-    def log(seconds: float, lines: list[str]) -> None:
+    def log(progress: SoakProgress) -> None:
         nonlocal due
-        if seconds >= due:
+        if progress.seconds >= due:
             due += _LOG_SECONDS
-            tell("\n".join(lines))
+            tell(progress_text(progress))
 
     yield log
 
@@ -94,25 +95,18 @@ def command(
 ) -> int:
     """Stress a device with a reversible network, and demand the same bits from every repeat."""
     from reprotrack.checks.soak import modes
-    from reprotrack.checks.soak.result import device_json, soak_json
     from reprotrack.launch.signals import termination_as_interrupt
-    from reprotrack.report.soak import progress_lines, soak_text
     from reprotrack.schema.run import home
 
     if self_test and replay:
         raise ReprotrackError("--self-test and --replay exclude each other. Give one.", "bad-option")
-    plan = SoakPlan(_devices(devices), minutes, Sizes(**sizes), seed)
-    with termination_as_interrupt(), _display() as show:  # a scheduler's time limit gets the summary too
-
-        def progress(seconds: float, running: SoakPlan, states: tuple[DeviceState, ...]) -> None:
-            limit = 0 if running.trips else running.minutes
-            show(seconds, progress_lines(seconds, limit, [device_json(state, running) for state in states]))
-
+    plan = SoakPlan(_parse_devices(devices), minutes, Sizes(**sizes), seed)
+    display = _redrawn_progress() if sys.stderr.isatty() else _logged_progress()
+    with termination_as_interrupt(), display as show_progress:  # a scheduler's time limit gets the summary too
         if self_test:
-            result = modes.self_test(plan, progress)
+            result = modes.self_test(plan, show_progress)
         elif replay:
-            result = modes.replay(plan, replay, progress)
+            result = modes.replay(plan, replay, show_progress)
         else:
-            result = modes.soak(plan, out or home() / "soak", progress)
-    body = soak_json(result)
-    return hand_over("soak", body, soak_text(body), as_json=as_json, mlflow=mlflow)
+            result = modes.soak(plan, out or home() / "soak", show_progress)
+    return hand_over("soak", result, soak_text(result), as_json=as_json, mlflow=mlflow)

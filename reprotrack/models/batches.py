@@ -16,8 +16,10 @@ Batch = tuple[Tensor, Tensor]
 
 def _draw(count: int, shape: Sequence[int], noise: float) -> Batch:
     inputs = torch.randn(count, *shape)
-    weights = torch.tensor([(-1) ** index / shape[0] ** 0.5 for index in range(shape[0])])
-    targets = (inputs * weights.view(-1, *[1] * (len(shape) - 1))).sum(dim=1, keepdim=True)
+    features, *pixel_axes = shape
+    weights = torch.tensor([(-1) ** index / features**0.5 for index in range(features)])
+    same_for_every_pixel = weights.view(features, *(1 for _ in pixel_axes))
+    targets = (inputs * same_for_every_pixel).sum(dim=1, keepdim=True)
     return inputs, targets + noise * torch.randn_like(targets)
 
 
@@ -39,9 +41,11 @@ def epochs(shape: Sequence[int], batch_size: int, noise: float, examples: int) -
     _check(batch_size, noise)
     if not isinstance(examples, int) or examples < 1:
         raise ValueError(f"examples must be a whole number, at least 1, not {examples!r}")
-    inputs, targets = _draw(examples, shape, noise)
-    return (
-        (inputs[chosen], targets[chosen])
-        for _ in itertools.count()
-        for chosen in torch.randperm(examples).split(batch_size)
-    )
+    # Not itself a generator, so that the checks and the draw happen at once and not at the first batch.
+    return _shuffled_for_ever(*_draw(examples, shape, noise), batch_size)
+
+
+def _shuffled_for_ever(inputs: Tensor, targets: Tensor, batch_size: int) -> Iterator[Batch]:
+    while True:
+        for chosen in torch.randperm(len(inputs)).split(batch_size):
+            yield inputs[chosen], targets[chosen]

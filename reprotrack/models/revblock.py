@@ -52,6 +52,7 @@ class RevStack(nn.Module):
         self.blocks = nn.ModuleList(RevBlock(channels) for _ in range(blocks))
 
     def in_order(self) -> list[RevBlock]:
+        """The blocks with their own type, which a ModuleList forgets."""
         return [block for block in self.blocks if isinstance(block, RevBlock)]
 
     def forward(self, x1: Tensor, x2: Tensor) -> Halves:

@@ -1,67 +1,96 @@
-"""The doctor's JSON as terminal text."""
+"""The doctor's result as terminal text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from reprotrack.report.columns import columns
-from reprotrack.report.comparison import count, labelled
+from reprotrack.report.wording import aligned, count, labelled
+from reprotrack.results.doctor import DoctorFinding, DoctorResult, ImportOrderRun, LibraryCopy, StackVersions
 
-_LABELS = {"failed": "Broken", "warning": "Matters", "note": "Harmless", "ok": "OK"}
-_TITLES = {"torch": "torch", "torch_cuda": "for CUDA", "cupy": "CuPy", "driver": "driver", "driver_cuda": "up to CUDA"}
+_LABELS = {"failed": "Broken", "warning": "Matters", "note": "Harmless", "ok": "OK"}  # in the order shown
 _HANDLE = {True: "works", False: "BROKEN", None: "no GPU to try"}
-_FILES = 6
+_FILES_SHOWN = 6
 
 
-def _headline(doctor: dict[str, Any]) -> str:
-    statuses = [finding["status"] for finding in doctor["findings"]]
-    gpus = sum(device["device"] != "cpu" for device in doctor["devices"])
-    parts = [count(statuses.count("failed"), "broken thing") if "failed" in statuses else "nothing is broken"]
-    parts += [count(statuses.count("warning"), "warning")] if "warning" in statuses else []
-    parts += [f"torch sees {count(gpus, 'GPU') if gpus else 'no GPU'}"] if doctor["devices"] else []
-    return f"{doctor['verdict'].upper()}  {'; '.join(parts)}"
+def doctor_text(doctor: DoctorResult) -> str:
+    lines = [
+        _headline(doctor),
+        *_findings(doctor.findings),
+        *labelled("Versions", _versions(doctor.versions)),
+        *labelled("Imports", _file_changes(doctor.import_orders)),
+        *_libraries(doctor.libraries),
+        *labelled("Next", [_next_step(doctor)]),
+    ]
+    return "\n".join(lines)
 
 
-def _libraries(copies: list[dict[str, Any]]) -> list[str]:
+def _headline(doctor: DoctorResult) -> str:
+    statuses = [finding.status for finding in doctor.findings]
+    parts = []
+    if "failed" in statuses:
+        parts.append(count(statuses.count("failed"), "broken thing"))
+    else:
+        parts.append("nothing is broken")
+    if "warning" in statuses:
+        parts.append(count(statuses.count("warning"), "warning"))
+    gpus = sum(device.device != "cpu" for device in doctor.devices)
+    if gpus:
+        parts.append(f"torch sees {count(gpus, 'GPU')}")
+    elif doctor.devices:
+        parts.append("torch sees no GPU")
+    return f"{doctor.verdict.upper()}  {'; '.join(parts)}"
+
+
+def _findings(findings: Sequence[DoctorFinding]) -> Iterator[str]:
+    for finding in sorted(findings, key=lambda finding: list(_LABELS).index(finding.status)):
+        lines = [finding.summary]
+        if finding.status != "ok":
+            lines.append(finding.advice)
+        yield from labelled(_LABELS[finding.status], lines)
+
+
+def _versions(versions: StackVersions) -> Iterator[str]:
+    by_title = {
+        "torch": versions.torch,
+        "for CUDA": versions.torch_cuda,
+        "CuPy": versions.cupy,
+        "driver": versions.driver,
+        "up to CUDA": versions.driver_cuda,
+    }
+    known = [f"{title} {version}" for title, version in by_title.items() if version]
+    if known:
+        yield ", ".join(known)
+
+
+def _file_changes(orders: Sequence[ImportOrderRun]) -> Iterator[str]:
+    working = [order for order in orders if not order.problem]
+    for order in working:
+        if order.loads_other_files:
+            yield f"{order.label} loads other files than {working[0].label}:"
+            yield from _files("+", order.libraries_added)
+            yield from _files("-", order.libraries_missing)
+
+
+def _files(sign: str, paths: Sequence[str]) -> Iterator[str]:
+    for path in paths[:_FILES_SHOWN]:
+        yield f"{sign} {path}"
+    if len(paths) > _FILES_SHOWN:
+        yield f"{sign} {len(paths) - _FILES_SHOWN} more (--json has them)"
+
+
+def _libraries(copies: Sequence[LibraryCopy]) -> list[str]:
     if not copies:
         return list(labelled("Libraries", ["no copy of cuDNN, cuBLAS, the CUDA runtime or NCCL was found"]))
-    rows = [
-        (
-            c["library"],
-            c["version"] or "unknown",
-            c["origin"],
-            ", ".join(c["loaded_by"]) or "-",
-            _HANDLE[c["works"]],
-            c["path"],
-        )
-        for c in copies
-    ]
-    return columns([("Library", "version", "from", "loaded by", "handle", "file"), *rows], indent="")
+    rows = [("Library", "version", "from", "loaded by", "handle", "file")]
+    for copy in copies:
+        loaded_by = ", ".join(copy.loaded_by) or "-"
+        rows.append((copy.library, copy.version or "unknown", copy.origin, loaded_by, _HANDLE[copy.works], copy.path))
+    return list(aligned(rows))
 
 
-def _orders(orders: list[dict[str, Any]]) -> Iterator[str]:
-    for order in orders:
-        if order["libraries_added"] or order["libraries_missing"]:
-            yield f"{' then '.join(order['modules'])} loads other files than {' then '.join(orders[0]['modules'])}:"
-        for sign, paths in (("+", order["libraries_added"]), ("-", order["libraries_missing"])):
-            yield from (f"{sign} {path}" for path in paths[:_FILES])
-            if len(paths) > _FILES:
-                yield f"{sign} {len(paths) - _FILES} more (--json has them)"
-
-
-def doctor_text(doctor: dict[str, Any]) -> str:
-    lines = [_headline(doctor)]
-    for status, label in _LABELS.items():
-        for finding in doctor["findings"]:
-            if finding["status"] == status:
-                lines += labelled(label, [finding["summary"], *([finding["advice"]] if status != "ok" else [])])
-    versions = [f"{title} {doctor['versions'][key]}" for key, title in _TITLES.items() if doctor["versions"][key]]
-    lines += labelled("Versions", [", ".join(versions)] if versions else [])
-    lines += [*labelled("Imports", _orders(doctor["import_orders"])), *_libraries(doctor["libraries"])]
-    step = "soak -t 5" if len(doctor["devices"]) > 1 else "ops"
-    lines += labelled(
-        "Next",
-        [f"reprotrack {step}" if doctor["verdict"] == "passed" else "mend what is broken, then: reprotrack doctor"],
-    )
-    return "\n".join(lines)
+def _next_step(doctor: DoctorResult) -> str:
+    if doctor.verdict != "passed":
+        return "mend what is broken, then: reprotrack doctor"
+    if len(doctor.devices) > 1:
+        return "reprotrack soak -t 5"
+    return "reprotrack ops"

@@ -5,20 +5,18 @@ import os
 
 import pytest
 
-from reprotrack.checks.child import Answer
 from reprotrack.checks.doctor import devices, packages
-from reprotrack.checks.doctor.libraries import Copy, library_findings
-from reprotrack.checks.doctor.locations import Machine, find_copies
-from reprotrack.checks.doctor.probe_native import cudnn_version
+from reprotrack.checks.doctor.framework_probes import CupyReport, TorchReport
+from reprotrack.checks.doctor.libraries import library_findings
+from reprotrack.checks.doctor.library_search import SearchPaths, find_copies
+from reprotrack.checks.doctor.native_probes import DriverReport, cudnn_version
+from reprotrack.report.doctor import doctor_text
+from reprotrack.results.doctor import DoctorResult, ImportOrderRun, LibraryCopy, ProbedDevice, StackVersions
 from tests.support.commands import write
 
-CUDA_TORCH, CPU_TORCH = {"version": "2.9.0", "cuda": "13.0"}, {"version": "2.9.0+cpu", "cuda": None}
+CUDA_TORCH, CPU_TORCH = TorchReport("2.9.0", "13.0"), TorchReport("2.9.0+cpu")
 ONE_GPU = {"cuda": 13000, "installed": 1, "visible": 1}
 NONE_VISIBLE = {**ONE_GPU, "visible": 0, "status": 100}
-
-
-def answer(message):
-    return Answer((message,), None)
 
 
 def outline(findings):
@@ -28,36 +26,64 @@ def outline(findings):
 @pytest.mark.parametrize(
     ("torch", "driver", "visible", "cards", "expected"),
     [
-        (CPU_TORCH, {"missing": "x"}, None, 0, [("gpu.cpu-build", "note"), ("gpu.no-driver", "note")]),
+        (CPU_TORCH, {"missing": True}, None, 0, [("gpu.cpu-build", "note"), ("gpu.no-driver", "note")]),
         (CPU_TORCH, ONE_GPU, None, 1, [("gpu.cpu-build", "warning")]),
-        (CUDA_TORCH, {"missing": "x"}, None, 1, [("gpu.no-driver", "warning")]),
+        (CUDA_TORCH, {"missing": True}, None, 1, [("gpu.no-driver", "warning")]),
         (CUDA_TORCH, {**ONE_GPU, "cuda": 12040}, None, 1, [("gpu.driver-too-old", "failed")]),
         (CUDA_TORCH, NONE_VISIBLE, "", 1, [("gpu.hidden", "note")]),
         (CUDA_TORCH, NONE_VISIBLE, "7", 1, [("gpu.hidden", "failed")]),
         (CUDA_TORCH, {"cuda": 13000, "status": 803}, "0", 1, [("gpu.driver-broken", "failed")]),
         (CUDA_TORCH, {"cuda": 13000, "status": 100}, None, 0, [("gpu.none", "note")]),
+        (CUDA_TORCH, {"cuda": 13000, "status": 34}, None, 0, [("gpu.driver-broken", "note")]),
+        (CUDA_TORCH, {"problem": "crashed"}, None, 0, [("gpu.driver-broken", "failed")]),
         (CUDA_TORCH, ONE_GPU, None, 1, [("gpu.unusable", "failed")]),
     ],
 )
 def test_why_there_is_no_gpu(torch, driver, visible, cards, expected):
     environ = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    assert outline(devices.why_no_gpu(answer(torch), answer(driver), environ, cards)) == expected
+    assert outline(devices.why_no_gpu(torch, DriverReport(**driver), environ, cards)) == expected
 
 
 @pytest.mark.parametrize(
     ("error", "status"), [(3e-7, "ok"), (0.01, "failed"), (float("nan"), "failed"), (None, "failed")]
 )
 def test_a_device_must_compute_what_the_cpu_does(error, status):
-    found = devices.device_findings(answer({"device": {"device": "cuda:0", "error": error}}))
+    found = devices.torch_findings(TorchReport(devices=(ProbedDevice("cuda:0", error=error),)))
     assert outline(found) == [("device.cuda:0", status)]
+
+
+def test_cupy_must_work_where_there_is_a_gpu():
+    assert outline(devices.cupy_findings(CupyReport("13", error=1e-7), gpu=True)) == [("cupy.device", "ok")]
+    assert outline(devices.cupy_findings(CupyReport(problem="crashed"), gpu=True)) == [("cupy.broken", "failed")]
+    assert outline(devices.cupy_findings(CupyReport(problem="crashed"), gpu=False)) == [("cupy.broken", "warning")]
+    assert outline(devices.cupy_findings(CupyReport("13"), gpu=False)) == []
+
+
+def test_the_text_of_a_machine_with_a_gpu():
+    probed = (ProbedDevice("cpu", error=2e-7), ProbedDevice("cuda:0", "H200", 2**37, "9.0", 3e-7))
+    findings = tuple(devices.torch_findings(TorchReport(devices=probed)))
+    other_files = {"libraries_added": ("/a/libcublas.so",), "libraries_missing": ("/b/libcublas.so",)}
+    orders = (ImportOrderRun(("cupy", "torch")), ImportOrderRun(("torch", "cupy"), **other_files))
+    versions = StackVersions("2.11.0", "13.0", "14.0", "580.1", "13.0")
+    assert doctor_text(DoctorResult("passed", versions, findings, probed, (), orders)).splitlines() == [
+        "PASSED  nothing is broken; torch sees 1 GPU",
+        "OK        cpu computes correctly (relative error 2.0e-07)",
+        "OK        cuda:0 (H200, 128.0 GiB) computes correctly (relative error 3.0e-07)",
+        "Versions  torch 2.11.0, for CUDA 13.0, CuPy 14.0, driver 580.1, up to CUDA 13.0",
+        "Imports   torch then cupy loads other files than cupy then torch:",
+        "          + /a/libcublas.so",
+        "          - /b/libcublas.so",
+        "Libraries no copy of cuDNN, cuBLAS, the CUDA runtime or NCCL was found",
+        "Next      reprotrack soak -t 5",
+    ]
 
 
 def test_both_encodings_of_cudnn_versions():
     assert [cudnn_version(number) for number in (7605, 8907, 90100, 91002)] == ["7.6.5", "8.9.7", "9.1.0", "9.10.2"]
 
 
-def found_in(machine, root):
-    return {os.path.relpath(copy.path, root): copy.origin for copy in find_copies(machine)}
+def found_in(paths, root):
+    return {os.path.relpath(copy.path, root): copy.origin for copy in find_copies(paths)}
 
 
 def test_linux_search_paths(tmp_path):
@@ -77,7 +103,7 @@ def test_linux_search_paths(tmp_path):
         write(path, "")
     os.symlink("libcudnn.so.8.9.7", "usr/lib/x86_64-linux-gnu/libcudnn.so.8")
     environ = {"CONDA_PREFIX": "conda", "CUDA_HOME": "toolkit", "LD_LIBRARY_PATH": "mine::absent:stubs"}
-    assert found_in(Machine(False, environ, ["site"], [], ["cached/libnccl.so.2"], tmp_path), tmp_path) == expected
+    assert found_in(SearchPaths(False, environ, ["site"], [], ["cached/libnccl.so.2"], tmp_path), tmp_path) == expected
 
 
 def test_windows_search_paths(tmp_path):
@@ -93,16 +119,18 @@ def test_windows_search_paths(tmp_path):
     for path in (*expected, "conda/conda-meta/history", "site/torch/lib/cudnn_ops64_9.dll"):
         write(path, "")
     environ = {"PROGRAMFILES": "Program Files", "CUDA_PATH_V13_0": "toolkit", "PATH": 'absent;"my tools";'}
-    assert found_in(Machine(True, environ, ["site"], ["conda"]), tmp_path) == expected
+    assert found_in(SearchPaths(True, environ, ["site"], ["conda"]), tmp_path) == expected
 
 
 def test_which_library_choices_matter():
-    def judge(**mapped):
+    def judge(**loaded):
         copies = [
-            Copy("cudnn", path, origin, version, True, None, tuple(name for name in mapped if path in mapped[name]))
+            LibraryCopy(
+                "cudnn", version, path, origin, tuple(name for name in loaded if path in loaded[name]), True, None
+            )
             for path, origin, version in ((wheel, "wheel", "9.19.0"), (system, "system", "9.14.0"))
         ]
-        return outline(library_findings(copies, mapped))
+        return outline(library_findings(copies, loaded))
 
     wheel, system = "/wheel/libcudnn.so.9", "/system/libcudnn.so.9"
     assert judge(torch=[wheel, "/wheel/libcudnn_ops.so.9"]) == [("lib.cudnn.versions", "note")]

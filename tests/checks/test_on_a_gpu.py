@@ -1,11 +1,7 @@
 import importlib.util
-import json
 
 import pytest
 
-from reprotrack.report.doctor import doctor_text
-from reprotrack.report.ops import ops_text
-from reprotrack.report.soak import soak_text
 from tests.support.commands import ROOT, python, reprotrack, reprotrack_json
 
 pytestmark = pytest.mark.cuda
@@ -33,7 +29,7 @@ def test_doctor_finds_the_gpu_and_which_cudnn_is_loaded():
     import torch
 
     doctor = reprotrack_json("doctor")
-    print(doctor_text(doctor))
+    print(doctor)
     assert doctor["verdict"] == "passed"
     assert doctor["devices"][1]["name"] == torch.cuda.get_device_name(0)
     (loaded,) = [copy for copy in doctor["libraries"] if copy["library"] == "cudnn" and "torch" in copy["loaded_by"]]
@@ -45,14 +41,14 @@ def test_doctor_finds_the_gpu_and_which_cudnn_is_loaded():
 
 def test_doctor_says_that_the_gpu_is_hidden():
     doctor = reprotrack_json("doctor", env={"CUDA_VISIBLE_DEVICES": ""})
-    print(doctor_text(doctor))
+    print(doctor)
     assert doctor["verdict"] == "passed"
     assert "gpu.hidden" in [finding["id"] for finding in doctor["findings"]]
 
 
 def test_soak_passes_at_the_default_sizes():
     soak = reprotrack_json("soak", "-t", "0.2")
-    print(soak_text(soak))
+    print(soak)
     (gpu,) = soak["devices"]
     assert soak["verdict"] == "passed"
     assert gpu["trips"] >= 2
@@ -63,13 +59,13 @@ def test_soak_passes_at_the_default_sizes():
 
 def test_soak_catches_one_flipped_bit():
     soak = reprotrack_json("soak", "--self-test")
-    print(soak_text(soak))
+    print(soak)
     assert (soak["verdict"], soak["faults"][0]["kind"]) == ("passed", "mismatch")
 
 
 def test_soak_compares_two_workers():
     soak = reprotrack_json("soak", "-i", "0,0", "-bs", "2", "-t", "0.05")
-    print(soak_text(soak))
+    print(soak)
     assert soak["verdict"] == "passed"
     assert soak["rounds_compared"] >= 1
 
@@ -84,8 +80,8 @@ def test_soak_suggests_a_batch_size():
     "options", [[], ["--tf32", "--op", "matmul"], ["--dtype", "float16"], ["--dtype", "bfloat16"]], ids=" ".join
 )
 def test_ops_clears_every_backend(options):
-    ops = json.loads(reprotrack("ops", "--json", *options, code=None).stdout)
-    print(ops_text(ops))
+    ops = reprotrack_json("ops", *options)
+    print(ops["reason"], ops["backends"])
     assert ops["verdict"] == "passed"
     on_gpu = {backend["name"] for backend in ops["backends"] if backend["device"] == "cuda"}
     assert on_gpu >= ({"torch-cuda", "cupy"} if HAS_CUPY else {"torch-cuda"})

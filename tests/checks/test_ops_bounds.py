@@ -1,13 +1,16 @@
 """Honest backends are cleared, and planted faults are not. The backends run in this process, for speed."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from reprotrack.checks.ops import backends
-from reprotrack.checks.ops.cases import Case, OpsPlan, _cases_of
-from reprotrack.checks.ops.formats import Format, Values, rounded
-from reprotrack.checks.ops.judge import Judge
-from reprotrack.checks.ops.table import FLOATS, OPERATIONS
+from reprotrack.checks.ops.backends import open_backend
+from reprotrack.checks.ops.cases import OpCase, OpsPlan, cases_of
+from reprotrack.checks.ops.catalogue import FLOATS, OPERATIONS
+from reprotrack.checks.ops.formats import FloatFormat, TypedArray, rounded
+from reprotrack.checks.ops.grading import Grader
+from reprotrack.checks.ops.survey import write_requests
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -39,42 +42,43 @@ INPUTS = {
 
 @pytest.fixture(scope="module")
 def frameworks():
-    return {name: backends._OPEN[name](False, False) for name in ("numpy", "torch")}
+    return {"numpy": open_backend("numpy", tf32=False), "torch": open_backend("torch-cpu", tf32=False)}
 
 
 def cases(op, x, axis=-1):
-    return _cases_of(OpsPlan(file="user.npz", axis=axis), op, {"x": x}, [])
+    return [case for case in cases_of(op, {"x": x}, OpsPlan(file="user.npz", axis=axis)) if isinstance(case, OpCase)]
 
 
 def compute(backend, case):
-    for number, values in enumerate(case.inputs):
-        np.save(f"{number}.npy", values.stored)
-    paths = [f"{number}.npy" for number in range(len(case.inputs))]
-    request = {"op": case.op, "inputs": paths, "dtype": case.dtype, "axis": case.axis, "keepdim": False}
-    return Values(*backends._run_case(backend, request))
+    (request,) = write_requests([case], Path())
+    return TypedArray(*backend.compute(request))
+
+
+def grade(case, result, **options):
+    return Grader(case).grade("backend", result, **options)
 
 
 def status(op, x, result, dtype="float32", axis=-1, **options):
     (case,) = cases(op, rounded(x, dtype), axis)
-    return Judge(case).judge(rounded(result, dtype), **options).status
+    return grade(case, rounded(result, dtype), **options).status
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", INPUTS)
 def test_numpy_and_torch_are_within_the_bounds(frameworks, kind, dtype):
-    x = INPUTS[kind](Format(dtype))
+    x = INPUTS[kind](FloatFormat(dtype))
     # numpy adds pairwise along the last axis and in a plain loop along any other.
     of_axes = [(rounded(x, dtype), 1), (rounded(x.T, dtype), 0)]
     names = ["torch"] if dtype == "bfloat16" or kind == "empty" else ["torch", "numpy"]
-    judged = [
-        (op, name, Judge(case).judge(compute(frameworks[name], case)))
+    graded = [
+        (op, name, grade(case, compute(frameworks[name], case)))
         for op in OPERATIONS
         for values, axis in of_axes
         for case in cases(op, values, axis)
         for name in names
     ]
-    assert len(judged) >= 36
-    assert [entry for entry in judged if entry[2].status != "rounding"] == []
+    assert len(graded) >= 36
+    assert [entry for entry in graded if entry[2].status != "rounding"] == []
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-12), ("float32", 1e-3), ("float16", 0.2), ("bfloat16", 4)])
@@ -84,8 +88,8 @@ def test_one_wrong_value_is_found(frameworks, op, dtype, error):
     result = compute(frameworks["torch"], case).numbers().astype(np.float64)
     at = np.unravel_index(np.abs(result).argmax(), result.shape)
     result[at] *= 1 + error
-    judgement = Judge(case).judge(rounded(result, dtype))
-    assert (judgement.status, judgement.outside, judgement.example.index) == ("beyond", 1, at)
+    graded = grade(case, rounded(result, dtype))
+    assert (graded.status, graded.outside, graded.example.index) == ("beyond", 1, at)
 
 
 def test_typical_bugs_are_beyond_rounding():
@@ -107,9 +111,9 @@ def test_typical_bugs_are_beyond_rounding():
 
 def test_cancellation_gives_huge_ulp_and_is_still_rounding():
     x = np.array([[1e8, 1, -1e8]], np.float32)
-    judgement = Judge(Case("sum", "x", (Values(x, "float32"),), 1)).judge(Values(x.sum(1), "float32"))
-    assert judgement.status == "rounding"
-    assert judgement.difference.max_ulp > 10**9
+    graded = grade(OpCase("sum", "x", (TypedArray(x, "float32"),), 1), TypedArray(x.sum(1), "float32"))
+    assert graded.status == "rounding"
+    assert graded.error.max_ulp > 10**9
 
 
 def test_a_long_sum_is_not_cleared_by_its_wide_worst_case():
@@ -140,13 +144,13 @@ def test_reading_subnormals_as_zero_is_allowed():
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
 def test_integers_wrap_and_are_otherwise_exact(frameworks, dtype):
     limits = np.iinfo(dtype)
-    x = Values(np.random.default_rng(0).integers(limits.min, limits.max, (4, 9), dtype), dtype)
+    x = TypedArray(np.random.default_rng(0).integers(limits.min, limits.max, (4, 9), dtype), dtype)
     for case in (case for op in OPERATIONS for case in cases(op, x)):
         for backend in frameworks.values():
-            assert Judge(case).judge(compute(backend, case)).status == "rounding", case.op
+            assert grade(case, compute(backend, case)).status == "rounding", case.op
     (case,) = cases("sum", x)
     off_by_one = x.stored.sum(1) ^ 1
-    assert Judge(case).judge(Values(off_by_one, off_by_one.dtype.name)).status == "beyond"
+    assert grade(case, TypedArray(off_by_one, off_by_one.dtype.name)).status == "beyond"
 
 
 def test_rounding_to_bfloat16_agrees_with_torch():

@@ -29,6 +29,7 @@ def statuses(ops):
     return {(case["op"], one["backend"]): one["status"] for case in ops["operations"] for one in case["results"]}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_generated_input_passes_on_every_backend_that_is_here():
     ops = reprotrack_json("ops", code=0)
@@ -59,11 +60,12 @@ def test_jittor_runs_in_its_own_interpreter():
         "--python",
         f"jittor={JITTOR}",
     ]
-    ops = reprotrack_json("ops", *options, code=0, timeout=3600)
+    ops = reprotrack_json("ops", *options, code=0)
     assert statuses(ops)["sum", "jittor"] == statuses(ops)["exp", "jittor"] == "rounding"
     assert ops["operations"][1]["pairs"][0]["total"] == 32 * 48 * 64
 
 
+@pytest.mark.slow
 def test_the_counts_are_those_of_the_frameworks_themselves():
     x = np.random.default_rng(1).standard_normal((8, 256, 16), np.float32)
     np.savez("in put.npz", x=x, names=np.array(["a"]))
@@ -77,6 +79,7 @@ def test_the_counts_are_those_of_the_frameworks_themselves():
     assert "names" in ops["notes"][0]
 
 
+@pytest.mark.slow
 def test_two_bfloat16_arrays_are_multiplied_where_that_type_exists():
     save_file({"a": torch.randn(5, 8).bfloat16(), "b": torch.randn(8, 3).bfloat16()}, "pair.safetensors")
     options = ["--op", "matmul", "--array", "a", "--array", "b", "--backend", "numpy,torch-cpu"]
@@ -87,9 +90,17 @@ def test_two_bfloat16_arrays_are_multiplied_where_that_type_exists():
 
 def test_a_planted_wrong_operation_is_named():
     env = lookalike("def cumsum(x, axis): return numpy.cumsum(x, axis) - x")
-    done = reprotrack("ops", "--backend", "numpy,cupy", env=env, code=1)
-    assert done.stdout.splitlines()[0] == "FAILED  beyond rounding, likely a bug: cumsum on cupy"
-    assert "outside the bound; at [" in done.stdout
+    np.savez("in put.npz", x=np.float32([[1, 2, 4]]), names=np.array(["a"]))
+    lines = reprotrack("ops", "in put.npz", "--backend", "numpy,cupy", env=env, code=1).stdout.splitlines()
+    assert lines[:3] == [
+        "FAILED  beyond rounding, likely a bug: cumsum on cupy",
+        "Input     in put.npz",
+        f"Backends  numpy {np.__version__} (cpu), cupy 1.0 (cuda)",
+    ]
+    assert lines[3].startswith('Note      "names" has dtype ')
+    assert "cumsum(x, axis=1) of float32[1, 3], 3 values: LIKELY BUG" in lines
+    assert "  nearest the reference: numpy" in lines
+    assert any(line.startswith("  cupy: 3 outside the bound; at [0, 0] it gave 0.0 for 1.0 ± ") for line in lines)
 
 
 def test_a_backend_that_crashes_is_not_a_pass():
@@ -138,6 +149,7 @@ def test_bad_input_gets_one_line(arguments, cause):
     assert cause in line
 
 
+@pytest.mark.slow
 def test_the_result_and_the_fingerprint_reach_mlflow(tmp_path):
     from mlflow import MlflowClient
 
@@ -152,8 +164,9 @@ def test_the_result_and_the_fingerprint_reach_mlflow(tmp_path):
 
 
 def test_one_backend_is_shown_against_the_reference():
-    (case,) = reprotrack_json("ops", "--backend", "numpy", "--op", "sum", code=0)["operations"]
-    lines = reprotrack("ops", "--backend", "numpy").stdout.splitlines()
+    options = ("--backend", "numpy", "--shape", "8,64")
+    (case,) = reprotrack_json("ops", *options, "--op", "Sum", code=0)["operations"]
+    lines = reprotrack("ops", *options).stdout.splitlines()
     (row,) = [line.split() for line in lines if line.startswith("sum(")]
     error = case["results"][0]["error"]
     assert row[3:6] == ["numpy", f"{error['differing']:,}", f"{error['max_ulp']:,}"]

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -21,7 +22,7 @@ def faulty_torch(condition, action="result.mul_(1 + 2**-20)"):
         f"""
         import itertools, os, sys
 
-        if sys.orig_argv[1].endswith("child_main.py"):
+        if sys.orig_argv[1].endswith("isolated_main.py"):
             import torch
 
             cat, counter = torch.cat, itertools.count()
@@ -43,6 +44,7 @@ def faulty_torch(condition, action="result.mul_(1 + 2**-20)"):
     return {"PYTHONPATH": os.path.abspath("site")}
 
 
+@pytest.mark.slow
 def test_two_healthy_workers_pass_and_are_compared():
     soak = reprotrack_json("soak", "-i", "-1,-1", "-t", "0.005", *SMALL, code=0)
     assert soak["rounds_compared"] >= 1
@@ -52,32 +54,64 @@ def test_two_healthy_workers_pass_and_are_compared():
 
 def test_the_self_test_passes_by_catching_its_bit():
     done = reprotrack("soak", "-i", "-1", "--self-test", *SMALL)
-    assert re.match(r"PASSED  self-test: one bit flipped in block \d \(\w+\) was caught", done.stdout)
+    assert done.stdout.splitlines()[:3] == [
+        "PASSED  self-test: one bit flipped in block 2 (inverse) was caught, and its block named",
+        "Planted   cpu: the same work gave other bits",
+        "          first at round 0, trip 2, block 2 (inverse)",
+    ]
+    assert "Work      3 blocks on (1, 4, 8, 8), seed 0" in done.stdout
+    assert "2 trips, 14.3 kB checked" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_self_test_fails_when_the_digest_is_blind():
-    blind = "from reprotrack.numerics import tensors; tensors.Digests.result = lambda self: [0]"
+    blind = "from reprotrack.observed.torch import tensors; tensors.Digests.result = lambda self: [0]"
     soak = reprotrack_json("soak", "-i", "-1", "--self-test", *SMALL, env=faulty_torch("True", blind), code=1)
     assert soak["reason"].endswith("was not caught")
 
 
-def test_a_fault_exits_1_and_its_replay_tells_passing_from_lasting():
-    (fault,) = reprotrack_json("soak", "-i", "-1", *SMALL, env=faulty_torch("calls == 6 * 4 + 1"), code=1)["faults"]
-    assert (fault["trip"], fault["direction"], fault["block"], fault["lasting"]) == (4, "forward", 1, False)
-    assert sorted(os.listdir(fault["kept"])) == ["fault.json", "tensors.safetensors"]
-    replay = ("soak", "-i", "-1", "--replay", fault["kept"])
-    assert "the fault did not come back" in reprotrack(*replay).stdout
-    assert "it gave the faulty bits again" in reprotrack(*replay, env=faulty_torch("calls % 6 == 1"), code=1).stdout
-    os.truncate(Path(fault["kept"], "tensors.safetensors"), 100)
-    assert "cut short" in reprotrack(*replay, code=2).stderr
+@pytest.fixture(scope="module")
+def passing_fault(tmp_path_factory):
+    """One soak that fails in block 1 of trip 4."""
+    folder = tmp_path_factory.mktemp("soak")
+    with contextlib.chdir(folder):
+        env = faulty_torch("calls == 6 * 4 + 1")
+        (fault,) = reprotrack_json("soak", "-i", "-1", *SMALL, "--out", folder / "out", env=env, code=1)["faults"]
+    return fault
 
 
+def test_a_fault_exits_1_and_is_kept(passing_fault):
+    fields = ("kind", "round", "trip", "direction", "block", "lasting")
+    assert [passing_fault[name] for name in fields] == ["mismatch", 0, 4, "forward", 1, False]
+    assert sorted(os.listdir(passing_fault["kept"])) == ["fault.json", "tensors.safetensors"]
+
+
+def test_the_replay_of_a_passing_fault_passes(passing_fault):
+    lines = reprotrack("soak", "-i", "-1", "--replay", passing_fault["kept"]).stdout.splitlines()
+    assert lines[0] == "PASSED  replay: the fault did not come back"
+    assert not any(line.startswith("Note") for line in lines)
+
+
+@pytest.mark.slow
+def test_a_replay_knows_the_faulty_bits(passing_fault):
+    done = reprotrack("soak", "-i", "-1", "--replay", passing_fault["kept"], env=faulty_torch("calls % 6 == 1"), code=1)
+    assert done.stdout.startswith("FAILED  replay: cpu: it gave the faulty bits again")
+
+
+def test_tensors_that_are_cut_short_are_not_replayed(passing_fault):
+    shutil.copytree(passing_fault["kept"], "cut")
+    os.truncate("cut/tensors.safetensors", 100)
+    assert "cut short" in reprotrack("soak", "-i", "-1", "--replay", "cut", code=2).stderr
+
+
+@pytest.mark.slow
 def test_a_device_that_is_steadily_wrong_is_found_by_its_peer():
     soak = reprotrack_json("soak", "-i", "-1", "-i", "-1", *SMALL, env=faulty_torch("first and calls % 6 == 2"), code=1)
     assert [(fault["kind"], fault["block"]) for fault in soak["faults"]] == [("disagreement", 2)] * 2
     assert Path(soak["faults"][0]["kept"], "tensors.safetensors").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "code", "words"),
     [
@@ -91,6 +125,7 @@ def test_a_worker_that_dies_is_never_a_pass(action, code, words):
     assert words in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("minutes", "code"), [("0", 0), ("30", 3)])
 def test_ctrl_c_gives_the_summary_so_far(minutes, code):
     command = [sys.executable, "-m", "reprotrack", "soak", "-i", "-1", "-t", minutes, *SMALL, "--json"]
@@ -115,7 +150,7 @@ def test_ctrl_c_gives_the_summary_so_far(minutes, code):
     ("arguments", "cause"),
     [
         pytest.param([], "Use -i -1", marks=pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="has a GPU")),
-        (["-i", "-1", "-bs", "65536"], "Try -bs"),
+        pytest.param(["-i", "-1", "-bs", "65536"], "Try -bs", marks=pytest.mark.slow),
         (["-i", "-2"], "names no devices"),
         (["-bs", "0"], "batch size 0"),
         (["--channels", "7"], "odd"),

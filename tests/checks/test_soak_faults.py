@@ -8,13 +8,14 @@ import types
 import pytest
 import torch
 
-from reprotrack.checks.soak import worker
-from reprotrack.checks.soak.kept import read_fault
-from reprotrack.checks.soak.peers import Peers
-from reprotrack.checks.soak.plan import CPU, Flip, Sizes
-from reprotrack.checks.soak.result import first_difference
+from reprotrack.checks.soak.kept_fault import read_fault
+from reprotrack.checks.soak.messages import RoundDigests, WorkerTask
+from reprotrack.checks.soak.peers import PeerMismatch, Peers
+from reprotrack.checks.soak.plan import CPU, BitFlip, Sizes, SoakPlan, first_differing_site
 from reprotrack.checks.soak.sensors import Sensors
-from reprotrack.checks.soak.trip import Workload
+from reprotrack.checks.soak.stress import StressTest
+from reprotrack.checks.soak.workload import Workload
+from reprotrack.results.soak import Fault, SoakedDevice
 
 SIZES = Sizes(batch_size=1, blocks=3, channels=4, size=6)
 
@@ -28,8 +29,8 @@ def work():
 def soak(work, trips=6):
     """Every message that the worker sent."""
     sent = []
-    channel = types.SimpleNamespace(send=lambda **message: sent.append(message), stopped=lambda: False)
-    worker._Soak(channel, work, CPU, 0, None, "kept", os.getpid()).run(trips, None)
+    channel = types.SimpleNamespace(send=sent.append, asked_to_stop=lambda: False)
+    StressTest(channel, WorkerTask(SoakPlan(sizes=SIZES, trips=trips), CPU, "kept", os.getpid()), work).run()
     return sent
 
 
@@ -41,8 +42,8 @@ def fault_with(work, spoil):
         spoil(next(trips), halves[1])
 
     work.stack.blocks[1].register_forward_hook(hook)
-    fault = [message["fault"] for message in soak(work) if "fault" in message][-1]
-    return fault["kind"], fault["trip"], fault["direction"], fault["block"], fault["lasting"]
+    fault = [message for message in soak(work) if isinstance(message, Fault)][-1]
+    return fault.kind, fault.trip, fault.direction, fault.block, fault.lasting
 
 
 def flip(tensor, element=0):
@@ -54,16 +55,16 @@ def test_the_lowest_bit_is_caught_at_every_site_although_the_tolerance_holds(wor
     clean = work.trip()
     assert work.trip(clean) is clean
     for site in range(1, len(SIZES.sites)):
-        flipped = work.trip(clean, Flip(0, site, 77))
-        assert first_difference(clean.digests, flipped.digests) == site
+        flipped = work.trip(clean, BitFlip(0, site, 77))
+        assert first_differing_site(clean.digests, flipped.digests) == site
         assert flipped.within_tolerance
 
 
 def test_every_round_has_new_weights_and_input(work):
     sent = soak(work, trips=102)
-    rounds = [message["digests"] for message in sent if "digests" in message]
+    rounds = [message.digests for message in sent if isinstance(message, RoundDigests)]
     assert len({digest for digests in rounds for digest in digests[:4]}) == 3 * 4
-    assert sent[-1]["progress"][0] == 102
+    assert sent[-1].trips == 102
 
 
 @pytest.mark.parametrize("when", [0, 3])
@@ -97,14 +98,22 @@ def test_the_kept_tensors_give_the_healthy_bits_again(work, tmp_path):
     fault_with(work, lambda trip, x: trip == 1 and flip(x))
     kept, fresh = read_fault(tmp_path / "kept"), Workload(SIZES, torch.device("cpu"))
     fresh.load("kept/tensors.safetensors")
-    assert tuple(fresh.trip().digests) == kept.healthy != kept.faulty
+    assert fresh.trip().digests == kept.healthy != kept.faulty
 
 
 def test_a_majority_names_the_odd_device():
     peers = Peers(3)
-    assert [peers.add(worker, 0, [1, 2, 3]) for worker in range(3)] == [None] * 3
-    *_, found = (peers.add(worker, 1, digests) for worker, digests in enumerate([[1, 2, 3], [1, 9, 9], [1, 2, 3]]))
-    assert (found.round, found.suspects, found.site, peers.compared) == (1, (1,), 1, 2)
+    good, bad = (1, 2, 3), (1, 9, 9)
+    assert [peers.add(worker, 0, good) for worker in range(3)] == [None] * 3
+    found = [peers.add(worker, 1, digests) for worker, digests in enumerate([good, bad, good])]
+    assert found == [None, None, PeerMismatch(round=1, suspects=(1,), site=1, faulty=bad, healthy=good)]
+    assert peers.rounds_compared == 2
+
+
+def test_two_devices_that_disagree_are_both_suspects():
+    peers = Peers(2)
+    peers.add(0, 0, (1, 2, 3))
+    assert peers.add(1, 0, (1, 2, 9)) == PeerMismatch(round=0, suspects=(0, 1), site=2, faulty=(), healthy=())
 
 
 def test_ecc_counts_are_since_the_start_and_a_missing_sensor_has_a_reason(monkeypatch):
@@ -121,13 +130,11 @@ def test_ecc_counts_are_since_the_start_and_a_missing_sensor_has_a_reason(monkey
     nvml.nvmlDeviceGetClockInfo = unsupported
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     sensors = Sensors("GPU-1")
-    sensors.read()
-    reading = sensors.read()
-    assert (reading.temperature, reading.max_temperature, reading.ecc_corrected, reading.ecc_uncorrected) == (
-        60,
-        80,
-        2,
-        0,
+    assert sensors.read_into(sensors.read_into(SoakedDevice("cuda:0"))) == SoakedDevice(
+        "cuda:0",
+        temperature=60,
+        max_temperature=80,
+        ecc_corrected=2,
+        ecc_uncorrected=0,
+        sensors_unknown="clock: Not Supported; memory clock: Not Supported",
     )
-    assert reading.clock_mhz is None
-    assert "clock: Not Supported" in reading.unknown

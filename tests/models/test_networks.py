@@ -7,19 +7,14 @@ from reprotrack.models.mlp import MLP
 from reprotrack.models.revblock import RevBlock, RevStack
 from reprotrack.numerics.ulp import difference
 from tests.support.commands import python
-
-# Reported from an A100 with torch imported first.
-PUBLISHED = [
-    *(0.23729031, 0.84413356, 0.5424989, 0.24236819, 0.12169194),
-    *(0.5741631, 0.5093746, 0.40847313, 0.32745278, 0.31726775),
-]
+from tests.support.published import MLP_OUTPUT
 
 
 def test_seed_0_gives_the_published_output_on_the_first_batch():
     torch.manual_seed(0)
     model = MLP()
     inputs, _ = next(batches.stream(model.input_shape, 10, 0.1))
-    apart = difference(np.array(PUBLISHED, np.float32), model(inputs).detach().numpy(), "float32")
+    apart = difference(np.array(MLP_OUTPUT, np.float32), model(inputs).detach().numpy(), "float32")
     assert apart.max_ulp <= 16
     assert [name for name, _ in model.net.named_children()] == ["linear0", "linear1"]
 

@@ -3,114 +3,127 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from reprotrack.checks.child import Answer
-from reprotrack.checks.doctor.findings import Finding, Status
-from reprotrack.checks.doctor.probe_native import cuda_version
+from reprotrack.checks.doctor.framework_probes import CupyReport, TorchReport
+from reprotrack.checks.doctor.native_probes import DriverReport, cuda_version
 from reprotrack.errors import swallowing
+from reprotrack.results.doctor import DoctorFinding, ProbedDevice, Severity
 
 MAX_ERROR = 1e-4  # relative; a healthy float32 device shows under 1e-6, and one forced to TF32 about 3e-4
 
-_STUB, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101  # CUresult values
+_SUCCESS, _STUB, _NO_DEVICE, _INVALID_DEVICE = 0, 34, 100, 101  # CUresult values
+_PCI_NVIDIA, _PCI_DISPLAY_CLASS = "0x10de", "0x03"
 
 
-@dataclass(frozen=True)
-class Device:
-    device: str
-    name: str | None = None
-    memory: int | None = None
-    capability: str | None = None
-    error: float | None = None  # of the test computation
-    problem: str | None = None
-
-
-def nvidia_cards(pci: Path = Path("/sys/bus/pci/devices")) -> int:
-    """Counted without the driver, on Linux."""
+def count_nvidia_cards() -> int:
+    """Needs no driver. Always 0 but on Linux."""
     cards = 0
-    for slot in pci.glob("*"):
+    for slot in Path("/sys/bus/pci/devices").glob("*"):
         with swallowing(OSError):
-            cards += (slot / "vendor").read_text().startswith("0x10de") and (slot / "class").read_text()[:4] == "0x03"
+            is_nvidia = (slot / "vendor").read_text().startswith(_PCI_NVIDIA)
+            if is_nvidia and (slot / "class").read_text().startswith(_PCI_DISPLAY_CLASS):
+                cards += 1
     return cards
 
 
-def devices_of(torch: Answer) -> tuple[Device, ...]:
-    return tuple(Device(**device) for device in torch.all("device"))
-
-
-def _computation(finding_id: str, subject: str, error: float) -> Finding:
-    if error <= MAX_ERROR:
-        return Finding(finding_id, "ok", f"{subject} computes correctly (relative error {error:.1e})")
-    summary = f"{subject} computes wrongly: relative error {error:.1e} against the CPU's float64"
-    return Finding(finding_id, "failed", summary, "Unset any TF32 override variable, then run `reprotrack soak`.")
-
-
-def device_findings(torch: Answer) -> Iterator[Finding]:
-    for device in devices_of(torch):
-        finding_id = f"device.{device.device}"
-        about = f" ({device.name}, {(device.memory or 0) / 2**30:.1f} GiB)" if device.name else ""
-        if device.error is None:
-            advice = "Install a torch build for this device, or free the device if it is full or in exclusive use."
-            yield Finding(finding_id, "failed", f"{device.device}{about} cannot compute: {device.problem}", advice)
-        else:
-            yield _computation(finding_id, f"{device.device}{about}", device.error)
+def torch_findings(torch: TorchReport) -> Iterator[DoctorFinding]:
+    yield from map(_device_finding, torch.devices)
     if torch.problem:
-        stage = "stopped while computing" if torch.get("version") else "cannot be imported"
+        stage = "stopped while computing" if torch.version else "cannot be imported"
         advice = "Remove any shadowing module or broken library named below; otherwise reinstall torch."
-        yield Finding("torch.broken", "failed", f"torch {stage}: {torch.problem}", advice)
+        yield DoctorFinding("torch.broken", "failed", f"torch {stage}: {torch.problem}", advice)
 
 
-def cupy_findings(cupy: Answer, *, gpu: bool) -> Iterator[Finding]:
+def cupy_findings(cupy: CupyReport, *, gpu: bool) -> Iterator[DoctorFinding]:
     if cupy.problem:
+        status: Severity = "failed" if gpu else "warning"
         advice = "Install the one CuPy build that fits the CUDA version, or uninstall CuPy."
-        yield Finding("cupy.broken", "failed" if gpu else "warning", f"CuPy does not work: {cupy.problem}", advice)
-    elif gpu:
-        yield _computation("cupy.device", f"CuPy {cupy.get('version')}", cupy.get("relative_error"))
+        yield DoctorFinding("cupy.broken", status, f"CuPy does not work: {cupy.problem}", advice)
+    elif cupy.error is not None:
+        yield _computation_finding("cupy.device", f"CuPy {cupy.version}", cupy.error)
 
 
-def why_no_gpu(torch: Answer, driver: Answer, environ: Mapping[str, str], cards: int) -> list[Finding]:
+def _device_finding(device: ProbedDevice) -> DoctorFinding:
+    finding_id = f"device.{device.device}"
+    subject = device.device
+    if device.name:
+        subject += f" ({device.name}, {(device.memory or 0) / 2**30:.1f} GiB)"
+    if device.error is None:
+        advice = "Install a torch build for this device, or free the device if it is full or in exclusive use."
+        return DoctorFinding(finding_id, "failed", f"{subject} cannot compute: {device.problem}", advice)
+    return _computation_finding(finding_id, subject, device.error)
+
+
+def _computation_finding(finding_id: str, subject: str, error: float) -> DoctorFinding:
+    if error <= MAX_ERROR:  # false for NaN
+        return DoctorFinding(finding_id, "ok", f"{subject} computes correctly (relative error {error:.1e})")
+    summary = f"{subject} computes wrongly: relative error {error:.1e} against the CPU's float64"
+    return DoctorFinding(finding_id, "failed", summary, "Unset any TF32 override variable, then run `reprotrack soak`.")
+
+
+def why_no_gpu(torch: TorchReport, driver: DriverReport, environ: Mapping[str, str], cards: int) -> list[DoctorFinding]:
     """Every reason that applies. None of them matters on a machine that has no GPU."""
-    reasons = list(_reasons(torch, driver, environ, cards))
-    if reasons:
-        return reasons
-    if not driver.get("visible") and not driver.get("installed"):
-        return [Finding("gpu.none", "note", "the NVIDIA driver finds no GPU", "Use the CPU, or attach a GPU.")]
-    summary = f"the driver has a GPU but torch cannot use it: {torch.get('said') or 'torch gives no reason'}"
-    return [Finding("gpu.unusable", "failed", summary, "Check `nvidia-smi`, and the permissions of /dev/nvidia*.")]
+    reasons = [_build_reason(torch, driver), _driver_reason(torch, driver, environ, cards)]
+    if any(reasons):
+        return [reason for reason in reasons if reason]
+    if not driver.has_gpu:
+        return [DoctorFinding("gpu.none", "note", "the NVIDIA driver finds no GPU", "Use the CPU, or attach a GPU.")]
+    summary = f"the driver has a GPU but torch cannot use it: {torch.warning or 'torch gives no reason'}"
+    advice = "Check `nvidia-smi`, and the permissions of /dev/nvidia*."
+    return [DoctorFinding("gpu.unusable", "failed", summary, advice)]
 
 
-def _reasons(torch: Answer, driver: Answer, environ: Mapping[str, str], cards: int) -> Iterator[Finding]:
-    present = bool(driver.get("visible") or driver.get("installed"))
-    if_present: Status = "failed" if present else "note"
-    built_for, supported, status = torch.get("cuda"), driver.get("cuda"), driver.get("status")
-    chosen = environ.get("CUDA_VISIBLE_DEVICES")
-    if torch.get("version") and not built_for and not torch.get("hip"):
-        advice = "Install a CUDA build of torch to use the GPU." if present else "A GPU would need a CUDA build."
-        yield Finding(
-            "gpu.cpu-build", "warning" if present else "note", f"torch {torch.get('version')} is a CPU build", advice
-        )
+def _build_reason(torch: TorchReport, driver: DriverReport) -> DoctorFinding | None:
+    if not torch.version or torch.cuda or torch.hip:
+        return None
+    summary = f"torch {torch.version} is a CPU build"
+    if driver.has_gpu:
+        return DoctorFinding("gpu.cpu-build", "warning", summary, "Install a CUDA build of torch to use the GPU.")
+    return DoctorFinding("gpu.cpu-build", "note", summary, "A GPU would need a CUDA build.")
+
+
+def _driver_reason(
+    torch: TorchReport, driver: DriverReport, environ: Mapping[str, str], cards: int
+) -> DoctorFinding | None:
     if driver.problem:
-        yield Finding("gpu.driver-broken", "failed", f"the NVIDIA driver {driver.problem}", "Reinstall the driver.")
-    elif driver.get("missing") and cards:
-        advice = "Install the NVIDIA driver; in a container, start it with GPU access."
-        yield Finding("gpu.no-driver", "warning", "there is an NVIDIA card, but no driver", advice)
-    elif driver.get("missing"):
-        advice = "Everything runs on the CPU. If this machine has a GPU, install the driver."
-        yield Finding("gpu.no-driver", "note", "there is no NVIDIA driver, and no NVIDIA card was seen", advice)
-    elif status == _STUB:
-        summary, advice = "the CUDA toolkit's stub is loaded as the driver", "Take stubs/ off LD_LIBRARY_PATH."
-        yield Finding("gpu.driver-broken", "failed" if present or cards else "note", summary, advice)
-    elif built_for and supported and supported // 1000 < int(built_for.split(".")[0]):
-        summary = f"the driver is too old: it supports CUDA {cuda_version(supported)} and torch needs {built_for}"
-        advice = f"Upgrade the driver, or install a torch built for CUDA {supported // 1000}."
-        yield Finding("gpu.driver-too-old", if_present, summary, advice)
-    elif chosen is not None and not driver.get("visible") and status in (None, _NO_DEVICE, _INVALID_DEVICE):
-        meant = chosen.strip() in ("", "-1")
-        summary = f'CUDA_VISIBLE_DEVICES="{chosen}" ' + ("hides every GPU" if meant else "names no usable GPU")
-        advice = "Unset it to use a GPU; `nvidia-smi -L` lists them."
-        yield Finding("gpu.hidden", "note" if meant else if_present, summary, advice)
-    elif status and status != _NO_DEVICE:
+        summary = f"the NVIDIA driver {driver.problem}"
+        return DoctorFinding("gpu.driver-broken", "failed", summary, "Reinstall the driver.")
+    if driver.missing:
+        return _missing_driver(cards)
+    if driver.status == _STUB:
+        summary = "the CUDA toolkit's stub is loaded as the driver"
+        advice = "Take stubs/ off LD_LIBRARY_PATH."
+        return DoctorFinding("gpu.driver-broken", _failed_if(driver.has_gpu or cards > 0), summary, advice)
+    if torch.cuda and driver.cuda and driver.cuda // 1000 < int(torch.cuda.split(".")[0]):
+        summary = f"the driver is too old: it supports CUDA {cuda_version(driver.cuda)} and torch needs {torch.cuda}"
+        advice = f"Upgrade the driver, or install a torch built for CUDA {driver.cuda // 1000}."
+        return DoctorFinding("gpu.driver-too-old", _failed_if(driver.has_gpu), summary, advice)
+    sees_none = not driver.visible and driver.status in (_SUCCESS, _NO_DEVICE, _INVALID_DEVICE)
+    if sees_none and "CUDA_VISIBLE_DEVICES" in environ:
+        return _hidden_gpus(environ["CUDA_VISIBLE_DEVICES"], driver)
+    if driver.status not in (_SUCCESS, _NO_DEVICE):
+        summary = f"the driver cannot start: {driver.status_name}"
         advice = "Check `nvidia-smi`. After a driver upgrade, reboot."
-        summary = f"the driver cannot start: {driver.get('status_name')}"
-        yield Finding("gpu.driver-broken", "failed" if present or cards else "note", summary, advice)
+        return DoctorFinding("gpu.driver-broken", _failed_if(driver.has_gpu or cards > 0), summary, advice)
+    return None
+
+
+def _missing_driver(cards: int) -> DoctorFinding:
+    if cards:
+        advice = "Install the NVIDIA driver; in a container, start it with GPU access."
+        return DoctorFinding("gpu.no-driver", "warning", "there is an NVIDIA card, but no driver", advice)
+    advice = "Everything runs on the CPU. If this machine has a GPU, install the driver."
+    return DoctorFinding("gpu.no-driver", "note", "there is no NVIDIA driver, and no NVIDIA card was seen", advice)
+
+
+def _hidden_gpus(chosen: str, driver: DriverReport) -> DoctorFinding:
+    setting = f'CUDA_VISIBLE_DEVICES="{chosen}"'
+    advice = "Unset it to use a GPU; `nvidia-smi -L` lists them."
+    if chosen.strip() in ("", "-1"):  # on purpose
+        return DoctorFinding("gpu.hidden", "note", f"{setting} hides every GPU", advice)
+    return DoctorFinding("gpu.hidden", _failed_if(driver.has_gpu), f"{setting} names no usable GPU", advice)
+
+
+def _failed_if(gpu_is_there: bool) -> Severity:
+    return "failed" if gpu_is_there else "note"

@@ -3,41 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 
 import numpy as np
 
-from reprotrack.checks.ops.formats import Values, rounded
-from reprotrack.checks.ops.table import ALONG_AXIS, BINARY, EXACT_ON_INTEGERS, FLOATS, OPERATIONS, REDUCTIONS
+from reprotrack.checks.ops.catalogue import BINARY, EXACT_ON_INTEGERS, FLOATS, OPERATIONS, REDUCTIONS, WITH_AXIS
+from reprotrack.checks.ops.formats import TypedArray, rounded
 from reprotrack.diff.arrays import read_arrays
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.dtypes import DTYPES
 
 MAX_VALUES = 1 << 26  # of one input or result; the reference holds several float64 copies
 MAX_ARRAYS = 16
+MAX_GENERATED_AXES = 8
 DEFAULT_SHAPE = (32, 48, 64)
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class OpsPlan:
-    file: str | None = None
+    file: str | None = None  # None generates the input
     arrays: tuple[str, ...] = ()  # all, if empty
     operations: tuple[str, ...] = ()  # all, if empty
     axis: int | None = -1  # None flattens
     keepdim: bool = False
     dtype: str | None = None
-    shape: tuple[int, ...] = DEFAULT_SHAPE
+    shape: Shape = DEFAULT_SHAPE
     seed: int = 0
     tf32: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class OpCase:
+    """One operation on one set of operands."""
+
     op: str
-    label: str  # of the inputs
-    inputs: tuple[Values, ...]
+    label: str  # of the operands
+    inputs: tuple[TypedArray, ...]
     axis: int = 0  # counted from 0
     keepdim: bool = False
 
@@ -46,136 +51,156 @@ class Case:
         return self.inputs[0].dtype
 
 
-class _Unfit(Exception):
-    """This operation cannot run on this array."""
+@dataclass(frozen=True)
+class Misfit:
+    """Stands in for a case whose operation cannot run on its operands."""
+
+    reason: str
 
 
-def _refuse(message: str) -> ReprotrackError:
+def make_cases(plan: OpsPlan) -> tuple[list[OpCase], list[str]]:
+    """The cases, and notes on what was left out."""
+    notes: list[str] = []
+    if plan.file is None:
+        arrays = {"x": _generate(plan)}
+    else:
+        arrays, notes = _read(plan, plan.file)
+    deepest = max(len(array.shape) for array in arrays.values())
+    if plan.axis is not None and not -deepest <= plan.axis < deepest:
+        raise _bad_input(f"there is no axis {plan.axis}. Use --axis with {-deepest} to {deepest - 1}, or all.")
+    cases = []
+    for op in plan.operations or OPERATIONS:
+        tried = cases_of(op, arrays, plan)
+        notes += [misfit.reason for misfit in tried if isinstance(misfit, Misfit)]
+        fitting = [case for case in tried if isinstance(case, OpCase)]
+        if plan.operations and not fitting:
+            raise _bad_input(f"{notes[-1]}. Choose other arrays or another operation.")
+        cases += fitting
+    return cases, list(dict.fromkeys(notes))
+
+
+def cases_of(op: str, arrays: Mapping[str, TypedArray], plan: OpsPlan) -> list[OpCase | Misfit]:
+    if op in WITH_AXIS:
+        return [_along_axis(op, name, array, plan) for name, array in arrays.items()]
+    if op not in BINARY:
+        return [_elementwise(op, name, array, plan) for name, array in arrays.items()]
+    if len(arrays) == 2:
+        together = _binary(op, ", ".join(arrays), *arrays.values())
+        if isinstance(together, OpCase) or plan.arrays:  # two that the user did not name may be unrelated
+            return [together]
+    return [_with_itself(op, name, array) for name, array in arrays.items()]
+
+
+def _bad_input(message: str) -> ReprotrackError:
     return ReprotrackError(message, "bad-ops-input")
 
 
-def _generate(plan: OpsPlan) -> dict[str, Values]:
-    if math.prod(filter(None, plan.shape)) > MAX_VALUES or len(plan.shape) > 8:
-        raise _refuse(f"--shape {plan.shape} is too large. Use at most 8 axes and {MAX_VALUES:,} values.")
-    return {"x": rounded(np.random.default_rng(plan.seed).standard_normal(plan.shape), plan.dtype or "float32")}
+def _is_too_large(shape: Shape) -> bool:
+    """An empty axis is left out, since reducing over it gives values where there were none."""
+    return math.prod(filter(None, shape)) > MAX_VALUES
 
 
-def _read(plan: OpsPlan, path: str, notes: list[str]) -> dict[str, Values]:
-    arrays = read_arrays(path)
-    usable: dict[str, Values] = {}
+def _generate(plan: OpsPlan) -> TypedArray:
+    if _is_too_large(plan.shape) or len(plan.shape) > MAX_GENERATED_AXES:
+        limits = f"{MAX_GENERATED_AXES} axes and {MAX_VALUES:,} values"
+        raise _bad_input(f"--shape {plan.shape} is too large. Use at most {limits}.")
+    return rounded(np.random.default_rng(plan.seed).standard_normal(plan.shape), plan.dtype or "float32")
+
+
+def _read(plan: OpsPlan, path: str) -> tuple[dict[str, TypedArray], list[str]]:
+    """The arrays to compute with, and why the others are left out."""
+    in_file = read_arrays(path)
     for name in plan.arrays:
-        if name not in arrays:
-            names = get_close_matches(name, arrays, 5, 0)
-            raise _refuse(f'{path} has no array "{name}". Choose with --array, from: {", ".join(names)}.')
-    for name in plan.arrays or arrays:
-        array = arrays[name]
-        kind = DTYPES.get(array.dtype)
-        problem = None
-        if kind is None or kind.components > 1:
-            problem = f'"{name}" has dtype {array.dtype}; ops takes real numbers'
-        elif array.dtype.startswith("float8") and not plan.dtype:
-            problem = f'"{name}" has dtype {array.dtype}; convert it with --dtype'
-        elif math.prod(array.shape) > MAX_VALUES:
-            problem = f'"{name}" has more than {MAX_VALUES:,} values; save a part of it'
+        if name not in in_file:
+            nearest = ", ".join(get_close_matches(name, in_file, n=5, cutoff=0))
+            raise _bad_input(f'{path} has no array "{name}". Choose with --array, from: {nearest}.')
+    usable: dict[str, TypedArray] = {}
+    notes = []
+    for name in plan.arrays or in_file:
+        array = in_file[name]
+        problem = _why_unusable(name, array.dtype, array.shape, plan)
         if problem and plan.arrays:
-            raise _refuse(f"{problem}.")
+            raise _bad_input(f"{problem}.")
         if problem:
             notes.append(problem)
             continue
         if len(usable) == MAX_ARRAYS:
-            raise _refuse(f"{path} has {len(arrays)} arrays. Choose at most {MAX_ARRAYS} with --array.")
-        dtype = plan.dtype or ("uint8" if array.dtype == "bool" else array.dtype)
-        usable[name] = rounded(np.atleast_1d(array.to_numpy()), dtype)
+            raise _bad_input(f"{path} has {len(in_file)} arrays. Choose at most {MAX_ARRAYS} with --array.")
+        own_dtype = "uint8" if array.dtype == "bool" else array.dtype
+        usable[name] = rounded(np.atleast_1d(array.to_numpy()), plan.dtype or own_dtype)
     if not usable:
-        raise _refuse(f"{path} has no array to compute with. {'; '.join(notes[:3]) or 'It is empty'}.")
-    return usable
+        raise _bad_input(f"{path} has no array to compute with. {'; '.join(notes[:3]) or 'It is empty'}.")
+    return usable, notes
 
 
-def _for_operation(op: str, inputs: Sequence[Values]) -> tuple[Values, ...]:
+def _why_unusable(name: str, dtype: str, shape: Shape, plan: OpsPlan) -> str | None:
+    if dtype not in DTYPES or DTYPES[dtype].components > 1:
+        return f'"{name}" has dtype {dtype}; ops takes real numbers'
+    if dtype.startswith("float8") and not plan.dtype:
+        return f'"{name}" has dtype {dtype}; convert it with --dtype'
+    if math.prod(shape) > MAX_VALUES:
+        return f'"{name}" has more than {MAX_VALUES:,} values; save a part of it'
+    return None
+
+
+def _operands(op: str, *inputs: TypedArray) -> tuple[TypedArray, ...]:
     """Frameworks promote integers each in their own way, so those that need a float get the same one here."""
     if inputs[0].dtype in FLOATS or op in EXACT_ON_INTEGERS:
-        return tuple(inputs)
-    exact = all(np.array_equal(values.stored.astype(np.float32), values.stored) for values in inputs)
-    return tuple(rounded(values.stored, "float32" if exact else "float64") for values in inputs)
+        return inputs
+    fit_float32 = all(np.array_equal(array.stored.astype(np.float32), array.stored) for array in inputs)
+    dtype = "float32" if fit_float32 else "float64"
+    return tuple(rounded(array.stored, dtype) for array in inputs)
 
 
-def _unary(plan: OpsPlan, op: str, name: str, x: Values) -> Case:
-    if op not in (*REDUCTIONS, *ALONG_AXIS):
-        if op in ("log", "sqrt") and plan.file is None:
-            name, x = f"|{name}|", rounded(np.abs(x.numbers()), x.dtype)
-        return Case(op, name, _for_operation(op, [x]))
-    axis = plan.axis
-    if axis is None:
-        x, axis = Values(x.stored.reshape(-1), x.dtype), 0
-    shape = x.stored.shape
+def _elementwise(op: str, name: str, array: TypedArray, plan: OpsPlan) -> OpCase:
+    if op in ("log", "sqrt") and plan.file is None:  # or half of the generated values would give NaN
+        return OpCase(op, f"|{name}|", (rounded(np.abs(array.numbers()), array.dtype),))
+    return OpCase(op, name, _operands(op, array))
+
+
+def _along_axis(op: str, name: str, array: TypedArray, plan: OpsPlan) -> OpCase | Misfit:
+    if plan.axis is None:
+        array = TypedArray(array.stored.reshape(-1), array.dtype)
+    axis = plan.axis or 0
+    shape = array.shape
     if not -len(shape) <= axis < len(shape):
-        raise _Unfit(f'"{name}" of shape {shape} has no axis {axis}')
+        return Misfit(f'"{name}" of shape {shape} has no axis {axis}')
     if op in ("max", "min") and not shape[axis]:
-        raise _Unfit(f'"{name}" has no {op}: its axis {axis} is empty')
-    if math.prod(filter(None, shape)) > MAX_VALUES:
-        raise _Unfit(f'"{name}" is empty, but its result would have more than {MAX_VALUES:,} values')
-    return Case(op, name, _for_operation(op, [x]), axis % len(shape), plan.keepdim and op in REDUCTIONS)
+        return Misfit(f'"{name}" has no {op}: its axis {axis} is empty')
+    if _is_too_large(shape):
+        return Misfit(f'"{name}" is empty, but its result would have more than {MAX_VALUES:,} values')
+    return OpCase(op, name, _operands(op, array), axis % len(shape), keepdim=plan.keepdim and op in REDUCTIONS)
 
 
-def _result_size(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    if op != "matmul":
-        return math.prod(np.broadcast_shapes(a, b))
-    a, b = (a if len(a) > 1 else (1, *a)), (b if len(b) > 1 else (*b, 1))
-    if a[-1] != b[-2]:
-        raise ValueError("the inner sizes differ")
-    return math.prod(np.broadcast_shapes(a[:-2], b[:-2])) * a[-2] * b[-1]
+def _with_itself(op: str, name: str, array: TypedArray) -> OpCase | Misfit:
+    if op != "matmul" or len(array.shape) == 1:
+        return _binary(op, f"{name}, reversed {name}", array, TypedArray(np.flip(array.stored).copy(), array.dtype))
+    transposed = TypedArray(array.stored.swapaxes(-1, -2).copy(), array.dtype)
+    if array.shape[-1] >= array.shape[-2]:  # whichever gives the smaller result
+        return _binary(op, f"{name}, {name}.T", array, transposed)
+    return _binary(op, f"{name}.T, {name}", transposed, array)
 
 
-def _binary(op: str, label: str, a: Values, b: Values) -> Case:
-    shapes = a.stored.shape, b.stored.shape
-    if a.dtype != b.dtype:
-        raise _Unfit(f"{op} of {label} mixes {a.dtype} and {b.dtype}; convert them with --dtype")
+def _binary(op: str, label: str, left: TypedArray, right: TypedArray) -> OpCase | Misfit:
+    if left.dtype != right.dtype:
+        return Misfit(f"{op} of {label} mixes {left.dtype} and {right.dtype}; convert them with --dtype")
     try:
-        size = _result_size(op, *shapes)
+        size = _result_size(op, left.shape, right.shape)
     except ValueError:
-        raise _Unfit(f"{op} does not fit {label}, of shapes {shapes[0]} and {shapes[1]}") from None
+        return Misfit(f"{op} does not fit {label}, of shapes {left.shape} and {right.shape}")
     if size > MAX_VALUES:
-        raise _Unfit(f"{op} of {label} would have more than {MAX_VALUES:,} values")
-    return Case(op, label, _for_operation(op, [a, b]))
+        return Misfit(f"{op} of {label} would have more than {MAX_VALUES:,} values")
+    return OpCase(op, label, _operands(op, left, right))
 
 
-def _with_itself(op: str, name: str, x: Values) -> Case:
-    if op != "matmul" or x.stored.ndim == 1:
-        return _binary(op, f"{name}, reversed {name}", x, Values(np.flip(x.stored).copy(), x.dtype))
-    transposed = Values(x.stored.swapaxes(-1, -2).copy(), x.dtype)
-    if x.stored.shape[-1] >= x.stored.shape[-2]:  # whichever gives the smaller result
-        return _binary(op, f"{name}, {name}.T", x, transposed)
-    return _binary(op, f"{name}.T, {name}", transposed, x)
-
-
-def _cases_of(plan: OpsPlan, op: str, arrays: dict[str, Values], unfit: list[str]) -> list[Case]:
-    if op in BINARY and len(arrays) == 2:
-        try:
-            return [_binary(op, ", ".join(arrays), *arrays.values())]
-        except _Unfit as problem:
-            if plan.arrays:  # otherwise the two may be unrelated
-                unfit.append(str(problem))
-                return []
-    cases = []
-    for name, x in arrays.items():
-        try:
-            cases.append(_with_itself(op, name, x) if op in BINARY else _unary(plan, op, name, x))
-        except _Unfit as problem:
-            unfit.append(str(problem))
-    return cases
-
-
-def make_cases(plan: OpsPlan) -> tuple[list[Case], list[str]]:
-    """The cases, and notes on what was left out."""
-    notes: list[str] = []
-    arrays = _generate(plan) if plan.file is None else _read(plan, plan.file, notes)
-    deepest = max(x.stored.ndim for x in arrays.values())
-    if plan.axis is not None and not -deepest <= plan.axis < deepest:
-        raise _refuse(f"there is no axis {plan.axis}. Use --axis with {-deepest} to {deepest - 1}, or all.")
-    cases = []
-    for op in plan.operations or OPERATIONS:
-        of_operation = _cases_of(plan, op, arrays, notes)
-        if plan.operations and not of_operation:
-            raise _refuse(f"{notes[-1]}. Choose other arrays or another operation.")
-        cases += of_operation
-    return cases, list(dict.fromkeys(notes))
+def _result_size(op: str, left: Shape, right: Shape) -> int:
+    """Raises ValueError, as numpy does, if the shapes do not fit."""
+    if op != "matmul":
+        return math.prod(np.broadcast_shapes(left, right))
+    if len(left) == 1:
+        left = (1, *left)
+    if len(right) == 1:
+        right = (*right, 1)
+    if left[-1] != right[-2]:
+        raise ValueError("the inner sizes differ")
+    return math.prod(np.broadcast_shapes(left[:-2], right[:-2])) * left[-2] * right[-1]

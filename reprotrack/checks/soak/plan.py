@@ -1,16 +1,28 @@
-"""What a soak runs."""
+"""What a soak runs.
+
+A trip sends one tensor through a stack of reversible blocks and back, and digests what each block gives. A round is the
+trips that share one draw of weights and input, so all of them must give the same digests.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 TOLERANCE = 1e-3
-TRIPS_PER_ROUND = 50  # a round is the trips that share one draw of weights and input
-RERUNS = 3
-CPU = -1
+TRIPS_PER_ROUND = 50
+RERUNS = 3  # after a wrong trip
+CPU = -1  # in place of a CUDA index
 
 # Rounding error grows with depth, and the tolerance is for at most 32 blocks.
-LIMITS = {"batch_size": (1, 65_536), "blocks": (1, 32), "channels": (2, 4096), "size": (1, 8192)}
+_LIMITS = {"batch_size": (1, 65_536), "blocks": (1, 32), "channels": (2, 4096), "size": (1, 8192)}
+
+TripDigests = tuple[int, ...]  # one for each of Sizes.sites
+
+
+class TripSite(NamedTuple):
+    direction: str  # input, forward or inverse
+    block: int | None
 
 
 @dataclass(frozen=True)
@@ -29,31 +41,39 @@ class Sizes:
         return 4 * self.channels * self.size**2
 
     @property
+    def input_bytes(self) -> int:
+        return self.batch_size * self.sample_bytes
+
+    @property
     def weight_bytes(self) -> int:
+        """Of each block's 3x3, depthwise 5x5 and 1x1 convolution."""
         half = self.channels // 2
         return 4 * self.blocks * (9 * self.channels * half + 25 * half + self.channels**2)
 
     @property
-    def sites(self) -> list[tuple[str, int | None]]:
-        """(direction, block) of each tensor that a trip digests, in order."""
-        blocks = range(self.blocks)
-        return [("input", None), *(("forward", n) for n in blocks), *(("inverse", n) for n in reversed(blocks))]
+    def sites(self) -> list[TripSite]:
+        """The tensors that a trip digests, in order."""
+        forward = [TripSite("forward", block) for block in range(self.blocks)]
+        inverse = [TripSite("inverse", block) for block in reversed(range(self.blocks))]
+        return [TripSite("input", None), *forward, *inverse]
 
     @property
     def trip_bytes(self) -> int:
-        return len(self.sites) * self.batch_size * self.sample_bytes
+        return len(self.sites) * self.input_bytes
 
     def problem(self) -> str | None:
-        for name, (low, high) in LIMITS.items():
+        for name, (low, high) in _LIMITS.items():
             value = getattr(self, name)
-            if type(value) is not int or not low <= value <= high:
+            if not low <= value <= high:
                 return f"{name.replace('_', ' ')} {value} is out of range; use {low} to {high}"
-        return f"channels {self.channels} is odd; use an even number" if self.channels % 2 else None
+        if self.channels % 2:
+            return f"channels {self.channels} is odd; use an even number"
+        return None
 
 
 @dataclass(frozen=True)
-class Flip:
-    """The self-test's fault: the lowest bit of one value, once."""
+class BitFlip:
+    """The self-test's fault: the lowest bit of one value, once, in the first round."""
 
     trip: int
     site: int  # an index into Sizes.sites
@@ -67,9 +87,20 @@ class SoakPlan:
     sizes: Sizes = Sizes()
     seed: int = 0
     trips: int | None = None  # end after this many, even with time left
-    flip: Flip | None = None
+    flip: BitFlip | None = None
     replay: str | None = None  # a kept fault's folder, to take the tensors from
+
+    @property
+    def seconds(self) -> float | None:
+        return self.minutes * 60 if self.minutes > 0 else None
 
 
 def device_label(index: int) -> str:
     return "cpu" if index == CPU else f"cuda:{index}"
+
+
+def first_differing_site(one: TripDigests, other: TripDigests) -> int | None:
+    for site, (left, right) in enumerate(zip(one, other, strict=True)):
+        if left != right:
+            return site
+    return None

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from reprotrack.checks.soak.plan import Sizes
+from reprotrack.checks.soak.plan import Sizes, TripDigests
 from reprotrack.errors import ReprotrackError
 from reprotrack.schema.sealed import read_sealed, write_sealed
 
-DESCRIPTION, TENSORS = "fault.json", "tensors.safetensors"
+FAULT_FILE = "fault.json"
+TENSORS_FILE = "tensors.safetensors"
 
 
 @dataclass(frozen=True)
@@ -19,30 +20,29 @@ class KeptFault:
     round: int
     message: str
     platform: str  # digests can be compared only where this is equal
-    faulty: tuple[
-        int, ...
-    ]  # the digests of the trip that was wrong; empty if two devices disagreed and no third decided
-    healthy: tuple[int, ...]  # those of the trips that agreed; empty if none did
+    faulty: TripDigests  # of the trip that was wrong; empty if two devices disagreed and no third decided
+    healthy: TripDigests  # of the trips that agreed; empty if none did
 
 
 def write_fault(folder: Path, fault: KeptFault) -> None:
-    write_sealed(folder / DESCRIPTION, fault)
+    write_sealed(folder / FAULT_FILE, fault)
 
 
 def read_fault(folder: Path) -> KeptFault:
-    for name in (DESCRIPTION, TENSORS):
+    for name in (FAULT_FILE, TENSORS_FILE):
         if not (folder / name).is_file():
             raise bad_replay(folder, f"it has no {name}")
     try:
-        fault = read_sealed(folder / DESCRIPTION, KeptFault)
-    except ReprotrackError:
-        raise bad_replay(folder, f"its {DESCRIPTION} was changed or cut short") from None
-    if problem := fault.sizes.problem():
+        fault = read_sealed(folder / FAULT_FILE, KeptFault)
+    except ReprotrackError as error:
+        raise bad_replay(folder, f"its {FAULT_FILE} was changed or cut short") from error
+    sizes = fault.sizes
+    if problem := sizes.problem():
         raise bad_replay(folder, problem)
-    if {len(fault.faulty), len(fault.healthy)} - {0, len(fault.sizes.sites)}:
+    if any(digests and len(digests) != len(sizes.sites) for digests in (fault.faulty, fault.healthy)):
         raise bad_replay(folder, "its digests do not fit its sizes")
-    if (folder / TENSORS).stat().st_size < fault.sizes.weight_bytes + fault.sizes.batch_size * fault.sizes.sample_bytes:
-        raise bad_replay(folder, f"its {TENSORS} is cut short")
+    if (folder / TENSORS_FILE).stat().st_size < sizes.weight_bytes + sizes.input_bytes:
+        raise bad_replay(folder, f"its {TENSORS_FILE} is cut short")
     return fault
 
 

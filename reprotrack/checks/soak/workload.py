@@ -1,4 +1,4 @@
-"""One round trip through the stack, with a digest of every block's result."""
+"""The stack and its input on one device, and one trip through it with a digest of every block's result."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from reprotrack.checks.soak.plan import TOLERANCE, Flip, Sizes
+from reprotrack.checks.soak.plan import TOLERANCE, BitFlip, Sizes, TripDigests
 from reprotrack.models.revblock import Halves, RevStack
 from reprotrack.observed.torch.tensors import DigestQueue
 
 
 @dataclass(frozen=True, eq=False)
 class Trip:
-    digests: list[int]  # one for each of Sizes.sites
+    digests: TripDigests
     error: float  # the largest distance among the input and the two recovered halves; NaN if any value is not finite
-    halves: Halves
+    halves: Halves  # as recovered
 
     @property
     def within_tolerance(self) -> bool:
@@ -67,7 +67,8 @@ class Workload:
 
     def _sites(self) -> Iterator[tuple[Tensor, Halves]]:
         """Each new tensor, and the state that it is part of. The other half only passes through a block."""
-        blocks, halves = self.stack.in_order(), (self.input, self.input)
+        blocks = self.stack.in_order()
+        halves = (self.input, self.input)
         yield self.input, halves
         for block in blocks:
             halves = block(*halves)
@@ -76,19 +77,25 @@ class Workload:
             halves = block.inverse(*halves)
             yield halves[0], halves
 
-    def trip(self, like: Trip | None = None, flip: Flip | None = None) -> Trip:
-        """Waits for the device once, at the end. A trip with the bits of `like` has its error too."""
+    def trip(self, expected: Trip | None = None, flip: BitFlip | None = None) -> Trip:
+        """Waits for the device once, at the end. Returns `expected` itself if the bits are the same as that trip's."""
         pending = []
         for site, (tensor, halves) in enumerate(self._sites()):  # noqa: B007 (the last halves are the result)
             if flip and site == flip.site:
                 tensor.view(-1).view(torch.int32)[flip.element] ^= 1
             pending.append(self.queue.submit([tensor]))
-        digests = [ticket.result()[0] for ticket in pending]
-        if like and digests == like.digests:
-            return like
-        pairs = (halves, (halves[0], self.input), (halves[1], self.input))
-        error = torch.stack([(a - b).abs_().max() for a, b in pairs]).max().item()
-        return Trip(digests, error if math.isfinite(error) else math.nan, halves)
+        digests = tuple(submitted.result()[0] for submitted in pending)
+        if expected and digests == expected.digests:
+            return expected
+        return Trip(digests, self._error_of(halves), halves)
+
+    def _error_of(self, recovered: Halves) -> float:
+        pairs = (recovered, (recovered[0], self.input), (recovered[1], self.input))
+        error = torch.stack([(one - other).abs_().max() for one, other in pairs]).max().item()
+        return error if math.isfinite(error) else math.nan
 
     def first_nonfinite_site(self) -> int | None:
-        return next((site for site, (tensor, _) in enumerate(self._sites()) if not tensor.isfinite().all()), None)
+        for site, (tensor, _) in enumerate(self._sites()):
+            if not tensor.isfinite().all():
+                return site
+        return None
