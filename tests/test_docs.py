@@ -1,4 +1,8 @@
-"""The docs' `sh` and `python` blocks run as written, their links resolve, and every slug is explained."""
+"""The docs' `sh` and `python` blocks run as written, their links resolve, and every slug is explained.
+
+A `text` block right after a `sh` block is its output, perhaps shortened. In it, `…` stands for anything. Figures may be
+off by 1% and hashes may be others, since both depend on the processor.
+"""
 
 import ast
 import re
@@ -9,27 +13,89 @@ import pytest
 
 from tests.support.commands import ROOT, environment, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+HASH = r"\b(?=\d*[a-f])[0-9a-f]{8,}\b"
+FIGURE = r"\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+def shown_output(page):
+    found = re.findall(r"^```sh\n(?:(?!```).*\n)*```\n\n```text\n((?:(?!```).*\n)*)```", page.read_text(), re.MULTILINE)
+    return [line for block in found for line in block.splitlines() if line.strip()]
 
 
-@pytest.mark.parametrize("page", pages_with("sh"))
-def test_commands(page):
+def is_shown_as(line, shown):
+    parts = re.split(rf"(…|\s+|{HASH}|{FIGURE})", shown.strip())
+    pattern, figures = "", []
+    for part in parts:
+        if part == "…":
+            pattern += ".*"
+        elif part.isspace():
+            pattern += r"\s+"
+        elif re.fullmatch(HASH, part):
+            pattern += f"[0-9a-f]{{{len(part)}}}"
+        elif re.fullmatch(FIGURE, part):
+            pattern += f"({FIGURE})"
+            figures.append(number(part))
+        else:
+            pattern += re.escape(part)
+    match = re.fullmatch(pattern, line.strip())
+    return bool(match) and [number(text) for text in match.groups()] == pytest.approx(figures, rel=0.01)
+
+
+def number(text):
+    return float(text.replace(",", ""))
+
+
+def missing_lines(output, shown_lines):
+    """The shown lines that the output does not have in that order."""
+    lines, position, missing = output.splitlines(), 0, []
+    for shown in shown_lines:
+        found = [index for index in range(position, len(lines)) if is_shown_as(lines[index], shown)]
+        if found:
+            position = found[0] + 1
+        else:
+            missing.append(shown)
+    return missing
+
+
+def pages_with_commands():
+    for page in PAGES:
+        if blocks(page, "sh"):
+            yield pytest.param(page, id=page.name, marks=[] if page == README else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("page", list(pages_with_commands()))
+def test_commands_give_the_output_that_is_shown(page):
     shutil.copy(ROOT / "train.py", ".")
     for folder in ("conf", "examples"):
         shutil.copytree(ROOT / folder, folder)
-    script = "".join(blocks(page, "sh"))
-    done = subprocess.run(["bash", "-exc", script], env=environment(), input="", capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = subprocess.run(
+        ["bash", "-ec", "".join(blocks(page, "sh"))],
+        env=environment({"CUDA_VISIBLE_DEVICES": "", "REPROTRACK_UPLOAD_WAIT": 300}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert shown_output(page), "show what the commands print, in a `text` block right after them"
+    assert missing_lines(done.stdout, shown_output(page)) == [], done.stdout
 
 
+def test_wrong_output_is_noticed():
+    output = "First at  step 0, fc1\nloss 0.0388544 hash 0123456789ab\nmax 1,000 ULP in 3 s\n"
+    assert missing_lines(output, ["First at step 0, fc1", "loss 0.0388 hash ba9876543210", "max 1,004 ULP…"]) == []
+    for wrong in ("First at  step 1, fc1", "First at  step 0, fc2", "max 1,100 ULP in 3 s", "max 1,000 ULP"):
+        assert missing_lines(output, [wrong]) == [wrong]
+    assert missing_lines(output, ["max …", "loss …"]) == ["loss …"]
+
+
+@pytest.mark.slow
 def test_the_api_example():
     (example,) = blocks(ROOT / "docs" / "api.md", "python")
     assert "observed.optimizer.SGD.lr" in python("-c", example).stdout
@@ -42,7 +108,7 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()] == []
 
 
 def slugs_in(source):

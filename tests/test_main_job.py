@@ -31,6 +31,7 @@ def test_recording_changes_no_bit_and_two_runs_are_identical(base):
     assert reprotrack_json("compare", folder, "again", code=0)["verdict"] == "identical"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "env", "cause", "phases"),
     [
@@ -70,6 +71,7 @@ def test_tf32_on_a_gpu_is_flagged_and_attributed_through_mlflow(model):
     assert tags["tf32"]["reprotrack.suspect"] == "config.numerics.tf32"
 
 
+@pytest.mark.slow
 def test_the_wheel_works_in_an_empty_folder(tmp_path):
     for name in ("reprotrack", "hydra_plugins"):
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
