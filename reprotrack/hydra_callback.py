@@ -11,7 +11,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,6 +27,7 @@ from reprotrack.observed.plan import Plan, parse_size
 from reprotrack.observed.script_api import Recording
 from reprotrack.observed.session import own_command
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES
+from reprotrack.text import did_you_mean
 
 _OPTIONS = ("name", "baseline", "out", "level", "keep", "mlflow")
 _SWITCH = ""  # the key of `+reprotrack=on` among the options
@@ -213,8 +213,7 @@ def _values(text: str, *, sweep: bool) -> list[str]:
 def _check_names(options: Iterable[str]) -> None:
     for option in options:
         if option not in (_SWITCH, *_OPTIONS):
-            similar = get_close_matches(option.lower(), _OPTIONS, 1)
-            hint = f" Did you mean reprotrack.{similar[0]}?" if similar else ""
+            hint = did_you_mean(option, _OPTIONS)
             raise ReprotrackError(
                 f"reprotrack.{option} is not an option.{hint} There are: {', '.join(_OPTIONS)}.", "bad-option"
             )

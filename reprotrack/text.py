@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _TAIL_BYTES = 64 << 10
@@ -28,3 +29,12 @@ def last_lines_of(log: str | os.PathLike[str], count: int) -> list[str]:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _TAIL_BYTES))
         return last_lines(file.read(), count)
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, with the space before it. Empty if no known name is close."""
+    from difflib import get_close_matches
+
+    by_lower_case = {name.lower(): name for name in known}
+    close = get_close_matches(typed[:200].lower(), by_lower_case, 1)
+    return f' Did you mean "{by_lower_case[close[0]]}"?' if close else ""

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import reprotrack
-from reprotrack.schema.facts import read_facts
-from reprotrack.schema.run import read_run
+from reprotrack.schema.unseal import read_facts, read_run
 from tests.support.commands import python, record, write
 
 ON = ["+reprotrack=on", "reprotrack.mlflow=off"]
@@ -130,7 +129,7 @@ def test_a_config_can_switch_it_on_for_every_run():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([*ON, "reprotrack.basline=x"], "Did you mean reprotrack.baseline?"),
+        ([*ON, "reprotrack.basline=x"], "Did you mean "baseline"?"),
         ([*ON, "reprotrack.level=all"], '"all" is not a level'),
         slow([*ON, "reprotrack.out=conf"], "already holds something else"),
         slow(["+reprotrack=maybe"], "Write on or off"),

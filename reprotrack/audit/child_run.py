@@ -12,7 +12,8 @@ from reprotrack.audit.context import AuditContext
 from reprotrack.publish.push import expect_upload
 from reprotrack.report.markdown_syntax import escaped
 from reprotrack.results.audit import JobResult
-from reprotrack.schema.run import read_run, write_run
+from reprotrack.schema.run import write_run
+from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys
 from reprotrack.store.client import Store
 from reprotrack.store.links import links_for

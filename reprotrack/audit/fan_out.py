@@ -27,7 +27,8 @@ from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.launch.processes import running
 from reprotrack.results.audit import JobResult
-from reprotrack.schema.sealed import read_sealed, write_atomically, write_sealed
+from reprotrack.schema.sealed import write_atomically, write_sealed
+from reprotrack.schema.unseal import read_sealed
 
 _BATCH_FILE = "batch.json"
 _POLL_SECONDS = 0.2

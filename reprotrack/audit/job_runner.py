@@ -24,8 +24,8 @@ from reprotrack.publish.results import log_comparison
 from reprotrack.report.html import comparison_page
 from reprotrack.results.audit import BaselineKey, JobResult, JobVerdict
 from reprotrack.results.comparison import EXIT_CODES, Comparison
-from reprotrack.results.explanation import Proposal
 from reprotrack.results.public_comparison import public_comparison
+from reprotrack.results.trial import Proposal
 from reprotrack.schema.record import Record, open_record
 from reprotrack.store.tracking import connect
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection
-from difflib import get_close_matches
 
 from reprotrack.audit.suite_yaml import SuiteEntry, SuiteMistake, given_twice
 from reprotrack.errors import ReprotrackError
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.observed.plan import parse_size
+from reprotrack.text import did_you_mean
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = r"\+?(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -37,8 +37,7 @@ def suggestion(name: str, known: Collection[str]) -> str:
     """A sentence to append to a message. Empty if nothing is close."""
     if _SYNONYMS.get(name) in known:
         name = _SYNONYMS[name]
-    close = get_close_matches(name[:200], known, 1)
-    return f' Did you mean "{close[0]}"?' if close else ""
+    return did_you_mean(name, known)
 
 
 def fields(entry: SuiteEntry, known: Collection[str]) -> dict[str, SuiteEntry]:

@@ -10,6 +10,7 @@ import click
 from reprotrack import __version__
 from reprotrack.cli.output import BAD_INPUT, tell
 from reprotrack.errors import ReprotrackError, debugging
+from reprotrack.text import did_you_mean
 
 # Each name is a module of this package with a click command called `command`.
 COMMANDS = {
@@ -36,12 +37,7 @@ class _LazyCommands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
-            from difflib import get_close_matches
-
-            message = f'no command named "{cmd_name}".'
-            if close := get_close_matches(cmd_name, COMMANDS, 1):
-                message += f' Did you mean "{close[0]}"?'
-            ctx.fail(message)
+            ctx.fail(f'no command named "{cmd_name}".{did_you_mean(cmd_name, COMMANDS)}')
         return importlib.import_module(f"{__name__}.{cmd_name}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from collections.abc import Collection
-from difflib import get_close_matches
 
 import click
 
@@ -14,6 +13,7 @@ from reprotrack.checks.ops.catalogue import BACKENDS, FLOATS, FRAMEWORKS, OPERAT
 from reprotrack.cli.check_result import hand_over, listed, mlflow_option
 from reprotrack.cli.output import json_option, tell
 from reprotrack.errors import ReprotrackError
+from reprotrack.text import did_you_mean
 
 
 def _bad_option(message: str) -> ReprotrackError:
@@ -22,7 +22,7 @@ def _bad_option(message: str) -> ReprotrackError:
 
 def _known(option: str, name: str, known: Collection[str]) -> str:
     if name.lower() not in known:
-        hint = "".join(f' Did you mean "{match}"?' for match in get_close_matches(name, known, 1))
+        hint = did_you_mean(name, known)
         raise _bad_option(f'{option} "{name}" is not known.{hint} Use {", ".join(known)}.')
     return name.lower()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from reprotrack.audit.postponed import complete_audit, postponed_audits
+from reprotrack.audit.parent_run import complete_audit, postponed_audits
 from reprotrack.cli.output import BAD_INPUT, PASSED, answer, tell
 from reprotrack.errors import ReprotrackError, swallowed
 from reprotrack.publish.push import destination, push, unfinished_uploads

@@ -70,14 +70,6 @@ class StepPair:
         """The place of either side's entry, in the baseline's numbering."""
         return self.baseline.locate(entry)
 
-    @property
-    def a(self) -> Step:  # an old name
-        return self.baseline
-
-    @property
-    def b(self) -> Step:  # an old name
-        return self.candidate
-
 
 class TracePair:
     """The same trace of two runs, such as rank 1 of each, set side by side.
@@ -120,9 +112,9 @@ class TracePair:
 
     def summaries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The baseline's and the candidate's `Trace.steps` for a range of shared steps."""
-        return self.baseline.trace.steps[start:stop], self.candidate.trace.steps[
-            start - self.offset : stop - self.offset
-        ]
+        baseline = self.baseline.trace.steps[start:stop]
+        candidate = self.candidate.trace.steps[start - self.offset : stop - self.offset]
+        return baseline, candidate
 
     def unequal_steps(self) -> np.ndarray:
         """The steps whose hashes differ: by a digest, or by which sites they hold."""

@@ -69,9 +69,9 @@ class Conclusion:
 
     def _resume_fix(self) -> list[str]:
         resume = self._comparison.resume
-        if resume is None or not resume.unrestored:
+        if resume is None or not resume.not_restored:
             return []
-        states = dict.fromkeys(item.state for item in resume.unrestored)
+        states = dict.fromkeys(item.state for item in resume.not_restored)
         return [f"to resume exactly, save and restore: {', '.join(states)}"]
 
     def _answer(self, outcome: Outcome, summary: str) -> Explanation:

@@ -19,7 +19,6 @@ from reprotrack.facts.placeholders import (
     variable_placeholder,
     with_placeholders,
 )
-from reprotrack.facts.restore import missing_secrets, restore_command, restore_file, restore_text  # noqa: F401
 from reprotrack.facts.secret_shapes import is_secret, listed_spans, secret_spans
 
 # A shorter value would be found in innocent text too. It is still hidden where its name stands beside it.

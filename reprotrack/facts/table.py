@@ -252,8 +252,6 @@ _REPORTING = r"""(?x)
     (log|logs|logger|logging|print|report|reporting|display|plots?|plotting|save|verbose|progress|wandb|tensorboard)
     (_.*)?
 """
-# These are no longer taken for labels, but the hashes that are stored were made without them.
-_NEVER_HASHED = ("env.ticket", "observed.env.ticket")
 
 _KEY_FACTS = (
     "config.* arg.* launcher.* backend.* threads.torch lib.* gpu.* cpu.model cpu.capability python.version seed.* "
@@ -385,7 +383,7 @@ def _of_one_run(kind: Kind, family: str, fact: Fact) -> Kind:
 
 
 def _is_hashed(fact: Fact) -> bool:
-    if fact.category != "environment" or fact.id.lower() in _NEVER_HASHED:
+    if fact.category != "environment":
         return False
     return not describe(fact.id, fact).harmless
 

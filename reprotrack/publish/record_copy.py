@@ -11,11 +11,12 @@ from reprotrack.publish.metrics import MetricLogger
 from reprotrack.publish.results import store_comparison
 from reprotrack.publish.target_run import TargetRun, fact_params
 from reprotrack.results.comparison import Comparison
-from reprotrack.schema.facts import facts_path, read_facts
+from reprotrack.schema.facts import facts_path
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import RUN_FILE, RunInfo
 from reprotrack.schema.trace import Trace
 from reprotrack.schema.trace_format import trace_keys
+from reprotrack.schema.unseal import read_facts
 from reprotrack.store import keys
 
 

@@ -13,14 +13,14 @@ from reprotrack.publish.metrics import MetricLogger
 from reprotrack.publish.target_run import TargetRun, fact_params, reopen
 from reprotrack.report.explanation import explanation_text
 from reprotrack.report.html import comparison_page
-from reprotrack.report.markdown import description
 from reprotrack.report.plain import strict_json
+from reprotrack.report.run_description import description
 from reprotrack.report.wording import place_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
-from reprotrack.schema.run import read_run
+from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys
 from reprotrack.store.links import Links, links_for
 from reprotrack.store.receipt import read_receipt, usable_uri

@@ -24,8 +24,9 @@ from reprotrack.publish.script_credentials import ScriptCredentials
 from reprotrack.publish.script_runs import ScriptRun, script_run, uses_mlflow
 from reprotrack.publish.target_run import TargetRun, attach, reopen
 from reprotrack.schema.record import read_info
-from reprotrack.schema.run import RunInfo, read_run
+from reprotrack.schema.run import RunInfo
 from reprotrack.schema.trace_format import trace_keys
+from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys, location
 from reprotrack.store.client import Store
 from reprotrack.store.links import link_lines

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from reprotrack.numerics.difference import Difference
 
@@ -28,6 +28,6 @@ class DifferenceFigures:
     nonfinite: int
 
     @classmethod
-    def of(cls, difference: Difference, **further_fields: object) -> Self:
+    def of(cls, difference: Difference, **further_fields: Any) -> Self:
         figures = {field.name: getattr(difference, field.name) for field in fields(DifferenceFigures)}
         return cls(**(figures | further_fields))

@@ -169,10 +169,6 @@ class Resume:
     not_restored: tuple[Unrestored, ...] = ()
     faithful: bool = False  # equal from there to the end of both runs
 
-    @property
-    def unrestored(self) -> tuple[Unrestored, ...]:  # an old name
-        return self.not_restored
-
 
 @dataclass(frozen=True)
 class Comparison:

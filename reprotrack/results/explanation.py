@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reprotrack.results.comparison import Side
-from reprotrack.results.trial import Budget as Budget
-from reprotrack.results.trial import Proposal as Proposal
 from reprotrack.results.trial import Trial
 
 Outcome = Literal["identical", "confirmed", "nondeterministic", "unexplained", "not_reproduced", "out_of_budget"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from reprotrack.schema.sealed import read_sealed, write_sealed
+from reprotrack.schema.sealed import write_sealed
 
 Category = Literal["config", "environment", "code", "data", "rng"]
 
@@ -38,7 +38,3 @@ def facts_path(folder: Path, key: str) -> Path:
 
 def write_facts(path: Path, facts: Iterable[Fact]) -> None:
     write_sealed(path, FactsFile(tuple(sorted(facts, key=lambda fact: fact.id))))
-
-
-def read_facts(path: Path) -> dict[str, Fact]:
-    return {fact.id: fact for fact in read_sealed(path, FactsFile).facts}

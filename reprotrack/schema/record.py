@@ -10,11 +10,12 @@ from xxhash import xxh3_64_hexdigest
 
 from reprotrack.errors import DamagedRecord, ReprotrackError
 from reprotrack.schema import limits
-from reprotrack.schema.facts import Fact, facts_path, read_facts
+from reprotrack.schema.facts import Fact, facts_path
 from reprotrack.schema.files import read_kept_file
-from reprotrack.schema.run import RUN_FILE, Note, RunInfo, read_run, was_abandoned
+from reprotrack.schema.run import RUN_FILE, Note, RunInfo
 from reprotrack.schema.trace import Trace
 from reprotrack.schema.trace_format import trace_keys, trace_path
+from reprotrack.schema.unseal import read_facts, read_run, was_abandoned
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from reprotrack.errors import DamagedRecord
-from reprotrack.schema.sealed import read_sealed, write_sealed
+from reprotrack.schema.sealed import write_sealed
 
 RUN_FILE = "run.json"
 ELSEWHERE = "elsewhere"  # in `home()`: a pointer to each run whose folder is somewhere else
@@ -59,33 +58,6 @@ def new_run_id() -> str:
 
 def write_run(folder: Path, info: RunInfo) -> None:
     write_sealed(folder / RUN_FILE, info)
-
-
-def read_run(folder: Path) -> RunInfo:
-    info = read_sealed(folder / RUN_FILE, RunInfo)
-    if len(info.id) != 32 or not set(info.id) <= set("0123456789abcdef"):
-        raise DamagedRecord(folder / RUN_FILE, "its id is not 32 hex digits")
-    if not all(0 <= moment < 1e11 for moment in (info.started, info.ended or 0)):
-        raise DamagedRecord(folder / RUN_FILE, "its start or end is not a date")
-    return info
-
-
-def was_abandoned(info: RunInfo) -> bool:
-    """Whether the run says "running" although its process, on this host, is gone."""
-    import socket
-
-    import psutil
-
-    if info.status != "running" or info.host != socket.gethostname():
-        return False
-    try:
-        process = psutil.Process(info.pid)
-        # A process that began after the run did has only inherited its number.
-        return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > info.started + 5
-    except (psutil.NoSuchProcess, ValueError, OverflowError):
-        return True
-    except psutil.Error:  # it exists, and we may not look at it
-        return False
 
 
 def home(cwd: str | os.PathLike[str] | None = None) -> Path:

@@ -10,16 +10,13 @@ import stat
 from dataclasses import is_dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
 from reprotrack.errors import DamagedRecord, ReprotrackError
-from reprotrack.schema import limits
 
 FORMAT = 1
 
-T = TypeVar("T")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -82,44 +79,3 @@ def write_sealed(path: Path, value: object) -> None:
     body = {"format": FORMAT, **fields}
     body["checksum"] = checksum_of(body)
     write_atomically(path, json.dumps(body, indent=1, allow_nan=False).encode())
-
-
-def read_sealed(path: Path, kind: type[T]) -> T:
-    """Raises DamagedRecord unless the file is whole and has the fields and types of `kind`."""
-    import msgspec
-
-    body = _read_body(path)
-    if body.pop("checksum", None) != checksum_of(body):
-        raise DamagedRecord(path, "its checksum does not match")
-    try:
-        return msgspec.convert(storable(body), kind)
-    except msgspec.ValidationError as error:
-        raise DamagedRecord(path, str(error)) from None
-
-
-def _read_body(path: Path) -> dict[str, object]:
-    too_deep = f"it nests deeper than {limits.JSON_NESTING} levels"
-    try:
-        body = json.loads(read_limited(path, limits.JSON_BYTES))
-    except RecursionError:
-        raise DamagedRecord(path, too_deep) from None
-    except ValueError as error:
-        raise DamagedRecord(path, f"it is not valid JSON ({error})") from None
-    if not isinstance(body, dict) or type(body.get("format")) is not int or body["format"] < 1:
-        raise DamagedRecord(path, "it has no format number")
-    if body["format"] > FORMAT:
-        raise ReprotrackError(
-            f"{path} has format {body['format']}, newer than this version reads ({FORMAT}). Upgrade reprotrack.",
-            "newer-format",
-        )
-    if _nests_deeper(body, limits.JSON_NESTING):
-        raise DamagedRecord(path, too_deep)
-    return body
-
-
-def _nests_deeper(value: object, levels: int) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not isinstance(value, list):
-        return False
-    return levels == 0 or any(_nests_deeper(item, levels - 1) for item in value)

@@ -17,8 +17,9 @@ from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema import limits
 from reprotrack.schema.files import LOCAL_FILES, SHARED_FILES
 from reprotrack.schema.record import Record, open_record
-from reprotrack.schema.run import home, read_run
+from reprotrack.schema.run import home
 from reprotrack.schema.trace_format import TENSORS
+from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys
 from reprotrack.store.client import Store
 from reprotrack.store.location import Folder

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.results.run_summary import RunSummary
-from reprotrack.schema.run import ELSEWHERE, RUN_FILE, home, read_run, was_abandoned
+from reprotrack.schema.run import ELSEWHERE, RUN_FILE, home
+from reprotrack.schema.unseal import read_run, was_abandoned
 from reprotrack.store.location import Folder
 from reprotrack.store.notes import read_note
 from reprotrack.store.receipt import read_receipt

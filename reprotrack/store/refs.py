@@ -7,14 +7,14 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record, open_record
-from reprotrack.schema.run import RUN_FILE, RunInfo, home, read_run
+from reprotrack.schema.run import RUN_FILE, RunInfo, home
 from reprotrack.schema.trace_format import trace_keys
+from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys, location
 from reprotrack.store.client import Store
 from reprotrack.store.download import download
@@ -24,6 +24,7 @@ from reprotrack.store.location import Folder
 from reprotrack.store.search import recorded_runs, summarize
 from reprotrack.store.tracking import connect, exists
 from reprotrack.store.wait_limit import WaitLimit, unless_too_slow
+from reprotrack.text import did_you_mean
 
 Tell = Callable[[str], None]
 
@@ -249,10 +250,7 @@ class _RefSearch:
         return ReprotrackError(problem, "ambiguous-run")
 
     def _suggestion(self) -> str:
-        by_lower_case = {name.lower(): name for name in self._known_names if name != self._text}
-        if close := get_close_matches(self._text.lower(), by_lower_case, 1):
-            return f'Did you mean "{by_lower_case[close[0]]}"?'
-        return ""
+        return did_you_mean(self._text, [name for name in self._known_names if name != self._text]).lstrip()
 
 
 def _is_run_folder(path: Path) -> bool:

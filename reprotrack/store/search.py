@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from reprotrack.errors import ReprotrackError
@@ -12,6 +11,7 @@ from reprotrack.store import keys, location
 from reprotrack.store.client import Store
 from reprotrack.store.failures import StoreError
 from reprotrack.store.tracking import connect, exists
+from reprotrack.text import did_you_mean
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -88,7 +88,5 @@ def _experiment_id(store: Store, name_or_id: str) -> str:
 
 
 def _unknown_experiment(experiment: str, uri: str, names: list[str]) -> ReprotrackError:
-    advice = "Check the name and MLFLOW_TRACKING_URI."
-    if close := get_close_matches(experiment, names, 1):
-        advice = f'Did you mean "{close[0]}"?'
-    return ReprotrackError(f'no experiment named "{experiment}" in {uri}. {advice}', "unknown-experiment")
+    advice = did_you_mean(experiment, names) or " Check the name and MLFLOW_TRACKING_URI."
+    return ReprotrackError(f'no experiment named "{experiment}" in {uri}.{advice}', "unknown-experiment")

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from reprotrack.facts.details import Listing, Spelling
-from reprotrack.facts.respell import with_argument
 from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.observed.trial.orders import Timetable
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.trials.recipe import Recipe
+from reprotrack.trials.respell import with_argument
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 

@@ -7,6 +7,7 @@ to what this process computes on the same CPU.
 import importlib.util
 import re
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_gpu_stability_catches_one_bit_and_then_passes():
 
 def test_which_cudnn_names_the_copy_in_use_and_tries_each(five_cudnns, tmp_path):
     count, *lines = printed_by("which_cudnn.py", env=five_cudnns)
-    below = dict(zip(lines, lines[1:], strict=False))
+    below = dict(pairwise(lines))
     wheel = f"9.10.2  {tmp_path}/site/nvidia/cudnn/lib/libcudnn.so.9 (wheel)"
     old = f"{tmp_path}/old/libcudnn.so.8"
     crashing = f"8.1.0  {tmp_path}/crashing/libcudnn.so.8 (LD_LIBRARY_PATH)"

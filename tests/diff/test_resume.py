@@ -3,7 +3,7 @@ import pytest
 from reprotrack.diff.compare import compare_records
 from reprotrack.explainer.explain import explain_records
 from reprotrack.report.comparison import comparison_text
-from reprotrack.results.explanation import Budget
+from reprotrack.results.trial import Budget
 from reprotrack.schema.record import open_record
 from tests.support.commands import python
 from tests.support.made_up_runs import INIT, INPUT, PARAMETER, changed, compare, training

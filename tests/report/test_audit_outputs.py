@@ -11,8 +11,8 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.report.audit import audit_text, job_details
 from reprotrack.report.audit_markdown import audit_description, audit_markdown
 from reprotrack.report.junit import junit_xml
-from reprotrack.report.markdown import description
 from reprotrack.report.markdown_syntax import escaped
+from reprotrack.report.run_description import description
 from reprotrack.results.audit import Audit, Blessing, JobResult, timestamp
 from reprotrack.results.explanation import Cause, Change, Explanation
 from reprotrack.results.public_comparison import public_comparison

@@ -12,16 +12,8 @@ from reprotrack.numerics.difference import Tolerance
 from reprotrack.report import charts
 from reprotrack.report.html import comparison_page
 from reprotrack.results.comparison import Cell, SiteMap, Suspect
-from reprotrack.results.explanation import (
-    Cause,
-    Change,
-    Explanation,
-    Noise,
-    Operator,
-    OperatorSide,
-    Trial,
-    Untested,
-)
+from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, OperatorSide, Untested
+from reprotrack.results.trial import Trial
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.record import open_record
 from reprotrack.schema.run import Note, new_run_id

@@ -6,7 +6,8 @@ import pytest
 
 from reprotrack.errors import ReprotrackError
 from reprotrack.publish.push import push
-from reprotrack.schema.run import home, read_run
+from reprotrack.schema.run import home
+from reprotrack.schema.unseal import read_run
 from reprotrack.store.refs import list_runs, resolve
 from reprotrack.store.tracking import connect
 from tests.support.commands import python

@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from reprotrack.schema.facts import read_facts
 from reprotrack.schema.files import read_kept_file
+from reprotrack.schema.unseal import read_facts
 from tests.support.commands import reprotrack, write
 
 _numbers = itertools.count()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from reprotrack.checks.soak.plan import Sizes, TripDigests
 from reprotrack.errors import ReprotrackError
-from reprotrack.schema.sealed import read_sealed, write_sealed
+from reprotrack.schema.sealed import write_sealed
+from reprotrack.schema.unseal import read_sealed
 
 FAULT_FILE = "fault.json"
 TENSORS_FILE = "tensors.safetensors"

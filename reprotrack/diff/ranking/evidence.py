@@ -125,7 +125,7 @@ def _place(pair: TracePair, first: Divergence, rate: Rate | None) -> Iterator[Sy
 def _size(step: StepPair, first: Divergence) -> Iterator[Symptom]:
     """Nothing for a gross difference."""
     earlier = range(max(0, first.order - _SEARCHED_SITES), first.order + 1)
-    largest = max(step.a.outline.at(index)[1].numel for index in earlier)
+    largest = max(step.baseline.outline.at(index)[1].numel for index in earlier)
     if largest < _SPLIT_ELEMENTS and first.phase != "gradient":  # backward kernels split even a small batch
         yield Symptom.SMALL_TENSORS
     if first.baseline_form.dtype != first.candidate_form.dtype:
@@ -141,7 +141,7 @@ def _error_size(step: StepPair, first: Divergence) -> Iterator[Symptom]:
     error = first.difference
     if not dtype or dtype.kind != "float" or (error and error.nonfinite):
         return
-    values = kept_values(step.a.trace, step.a.entry(first.order))
+    values = kept_values(step.baseline.trace, step.baseline.entry(first.order))
     if values is None or not error or not error.differing:
         yield Symptom.UNMEASURED
         return

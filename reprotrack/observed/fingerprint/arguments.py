@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from reprotrack.facts.command_line import Parameter, TypedValue, split_words
 from reprotrack.facts.details import Spelling
 from reprotrack.facts.redact import known_secrets, redact_command, redact_value
-from reprotrack.facts.respell import with_argument  # noqa: F401
 from reprotrack.schema.facts import Fact
 
 _PYTHON_OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")

@@ -54,7 +54,7 @@ class FactWatcher:
         """Once a step, just before its tensors are computed."""
         self._watchers.observe(step)
 
-    def observe_inner(self, step: int | None = None) -> None:
+    def observe_inner(self) -> None:
         self._watchers.observe_inner()
 
     def note(self, fact_id: str, value: str) -> None:

@@ -83,7 +83,7 @@ class ModuleCapture:
         if named.model and named.model not in self.models:
             self._meet(named.model)
         if self._inner_sizes is not None:
-            self._fact_watcher.observe_inner(self._steps.current.number)
+            self._fact_watcher.observe_inner()
         arguments: Entries | None = None
         if self._with_arguments:
             last = self._last and self._last()

@@ -1,10 +1,10 @@
 import pytest
 
 from reprotrack.facts.details import Spelling
-from reprotrack.facts.respell import with_argument
 from reprotrack.facts.table import describe
 from reprotrack.observed.fingerprint.arguments import PythonCommand, argument_facts, launcher_facts
 from reprotrack.schema.facts import Fact
+from reprotrack.trials.respell import with_argument
 from tests.support.commands import write
 from tests.support.facts import facts_of, facts_of_command
 

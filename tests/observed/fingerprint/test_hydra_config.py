@@ -4,10 +4,10 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from reprotrack.facts.respell import with_argument
 from reprotrack.facts.table import describe
 from reprotrack.observed.fingerprint.hydra_config import HydraJob
-from reprotrack.schema.facts import read_facts
+from reprotrack.schema.unseal import read_facts
+from reprotrack.trials.respell import with_argument
 from tests.support.commands import python, write
 from tests.support.facts import facts_of
 
