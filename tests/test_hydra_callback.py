@@ -129,7 +129,7 @@ def test_a_config_can_switch_it_on_for_every_run():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ([*ON, "reprotrack.basline=x"], "Did you mean "baseline"?"),
+        ([*ON, "reprotrack.basline=x"], 'Did you mean "baseline"?'),
         ([*ON, "reprotrack.level=all"], '"all" is not a level'),
         slow([*ON, "reprotrack.out=conf"], "already holds something else"),
         slow(["+reprotrack=maybe"], "Write on or off"),

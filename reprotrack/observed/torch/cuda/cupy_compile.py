@@ -9,8 +9,9 @@ def compile_source(path: Path, architecture: str) -> bytes:
 
     try:
         nvrtc.getVersion()
-    except Exception:
+    except Exception as error:
         # Some CuPy releases do not look for NVRTC among torch's wheels, but use it once torch has loaded it.
+        print(f"NVRTC was not found without torch: {error}", file=sys.stderr)
         import torch  # noqa: F401
 
     program = nvrtc.createProgram(path.read_text(), path.name, [], [])
