@@ -116,6 +116,18 @@ def test_two_devices_that_disagree_are_both_suspects():
     assert peers.add(1, 0, (1, 2, 9)) == PeerMismatch(round=0, suspects=(0, 1), site=2, faulty=(), healthy=())
 
 
+def test_a_device_that_falls_ever_further_behind_is_still_compared(monkeypatch):
+    monkeypatch.setattr("reprotrack.checks.soak.peers._ROUNDS_KEPT", 10)
+    peers = Peers(2)
+    compared = []
+    for turn in range(200):
+        for worker, pace in enumerate((5, 4)):
+            for round_number in range(pace * turn, pace * (turn + 1)):
+                peers.add(worker, round_number, (1,))
+        compared.append(peers.rounds_compared)
+    assert compared[-1] > compared[100]
+
+
 def test_ecc_counts_are_since_the_start_and_a_missing_sensor_has_a_reason(monkeypatch):
     import pynvml
 

@@ -35,7 +35,8 @@ class Peers:
             if len(self._open_rounds) > _ROUNDS_KEPT:
                 del self._open_rounds[round_number]
             return None
-        del self._open_rounds[round_number]
+        # Workers report in order, so an earlier round that is still open has lost a report and would stay for ever.
+        self._open_rounds = {number: later for number, later in self._open_rounds.items() if number > round_number}
         self.rounds_compared += 1
         return _vote(round_number, reports)
 
