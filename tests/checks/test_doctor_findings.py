@@ -2,11 +2,12 @@
 
 import json
 import os
+import struct
 
 import pytest
 
-from reprotrack.checks.doctor import devices, packages
-from reprotrack.checks.doctor.framework_probes import CupyReport, TorchReport
+from reprotrack.checks.doctor import devices, import_order, packages
+from reprotrack.checks.doctor.framework_probes import CupyReport, MlpReport, TorchReport
 from reprotrack.checks.doctor.libraries import library_findings
 from reprotrack.checks.doctor.library_search import SearchPaths, find_copies
 from reprotrack.checks.doctor.native_probes import DriverReport, cudnn_version
@@ -166,6 +167,21 @@ def test_cupy_builds_and_double_installs():
     twice = installed("six==1.0", "six==2.0", "torch==2.1.0")
     assert outline(packages.duplicate_findings(twice, {"torch": "2.1.0+cpu"})) == [("package.duplicate", "warning")]
     assert ("package.stale", "warning") in outline(packages.duplicate_findings(twice, {"torch": "2.0.1"}))
+
+
+@pytest.mark.parametrize(
+    ("listed", "imported", "stale"),
+    [("2.9.1", "2.9.0+cpu", True), ("2.10.0", "2.1.0", True), ("2.9.0.post200", "2.9.0", False)],
+)
+def test_a_version_that_only_begins_like_pips_is_stale(listed, imported, stale):
+    assert bool(list(packages.duplicate_findings(installed(f"torch=={listed}"), {"torch": imported}))) == stale
+
+
+def test_an_import_order_that_always_gives_nan_is_blamed_and_not_the_device(monkeypatch):
+    outputs = {("a", "torch"): struct.pack("f", 1), ("torch", "a"): struct.pack("f", float("nan"))}
+    monkeypatch.setattr(import_order, "_run_mlp", lambda order: MlpReport("cpu", outputs[order].hex()))
+    found = import_order.import_order_findings(import_order.run_every_order(["a", "torch"]))
+    assert outline(found) == [("import-order.differs", "failed")]
 
 
 def test_only_real_shadowing_is_reported():

@@ -28,10 +28,6 @@ def _run_mlp(order: Sequence[str]) -> MlpReport:
     return outcome.all(MlpReport)[0]
 
 
-def _values_of(report: MlpReport) -> tuple[float, ...]:
-    return tuple(array("f", bytes.fromhex(report.output)))
-
-
 def _measure(order: tuple[str, ...], report: MlpReport, first: MlpReport) -> ImportOrderRun:
     if report.problem:
         return ImportOrderRun(order, problem=report.problem)
@@ -41,7 +37,7 @@ def _measure(order: tuple[str, ...], report: MlpReport, first: MlpReport) -> Imp
     return ImportOrderRun(
         order,
         report.device,
-        _values_of(report),
+        tuple(array("f", bytes.fromhex(report.output))),
         DifferenceFigures.of(apart),
         libraries_added=tuple(sorted(set(report.loaded_files) - set(first.loaded_files))),
         libraries_missing=tuple(sorted(set(first.loaded_files) - set(report.loaded_files))),
@@ -75,7 +71,7 @@ def _comparison_finding(orders: Sequence[ImportOrderRun]) -> DoctorFinding:
 def _difference_finding(first: ImportOrderRun, other: ImportOrderRun, apart: DifferenceFigures) -> DoctorFinding:
     """The order is blamed only if each side repeats its own result."""
     for order in (first, other):
-        if _values_of(_run_mlp(order.modules)) != order.output:
+        if _run_mlp(order.modules).output != array("f", order.output).tobytes().hex():  # as bits, since NaN != NaN
             summary = f"the MLP's result changes between two runs that both import {order.label}"
             advice = "Run `reprotrack soak` to test the device."
             return DoctorFinding("import-order.unsteady", "failed", summary, advice)

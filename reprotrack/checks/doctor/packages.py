@@ -61,6 +61,11 @@ def _release(version: str) -> str:
     return canonicalize_version(version.split("+")[0])
 
 
+def _is_build_of(version: str, release: str) -> bool:
+    """2.9.0.post200 is a build of 2.9.0, and 2.9.1 is not."""
+    return bool(re.match(rf"{re.escape(_release(release))}(?!\.?\d)", _release(version)))
+
+
 def conda_findings(prefixes: Sequence[str], installed: Installed) -> Iterator[DoctorFinding]:
     for name, conda_version in dict.fromkeys(_conda_packages(prefixes)):
         if name not in installed:
@@ -100,7 +105,7 @@ def duplicate_findings(installed: Installed, imported: Mapping[str, str | None])
             summary = f"{name} is installed as {' and '.join(versions)} in {first.folder}"
             advice = f"Their files may be mixed. Run `pip uninstall {name}` until none is left, then install it again."
             yield DoctorFinding("package.duplicate", "warning", summary, advice)
-        elif own_version and not _release(first.version).startswith(_release(own_version)):
+        elif own_version and not _is_build_of(first.version, own_version):
             summary = f"pip lists {name} {first.version}, but `import {name}` gives {own_version}"
             yield DoctorFinding("package.stale", "warning", summary, f"Version lists mislead here. Reinstall {name}.")
 
