@@ -109,7 +109,7 @@ def command(
 
     FILE is a .npz, .npy or .safetensors file. Without it, the input is generated.
     """
-    from reprotrack.checks.ops.cases import DEFAULT_SHAPE, OpsPlan
+    from reprotrack.checks.ops.cases import OpsPlan
     from reprotrack.checks.ops.survey import survey
     from reprotrack.report.ops import ops_text
 
@@ -124,7 +124,7 @@ def command(
         axis=_parse_axis(axis),
         keepdim=keepdim,
         dtype=dtype,
-        shape=DEFAULT_SHAPE if shape is None else _parse_shape(shape),
+        shape=OpsPlan.shape if shape is None else _parse_shape(shape),
         seed=seed,
         tf32=tf32,
     )

@@ -26,11 +26,8 @@ def doctor_text(doctor: DoctorResult) -> str:
 
 def _headline(doctor: DoctorResult) -> str:
     statuses = [finding.status for finding in doctor.findings]
-    parts = []
-    if "failed" in statuses:
-        parts.append(count(statuses.count("failed"), "broken thing"))
-    else:
-        parts.append("nothing is broken")
+    broken = statuses.count("failed")
+    parts = [count(broken, "broken thing") if broken else "nothing is broken"]
     if "warning" in statuses:
         parts.append(count(statuses.count("warning"), "warning"))
     gpus = sum(device.device != "cpu" for device in doctor.devices)
@@ -78,14 +75,14 @@ def _files(sign: str, paths: Sequence[str]) -> Iterator[str]:
         yield f"{sign} {len(paths) - _FILES_SHOWN} more (--json has them)"
 
 
-def _libraries(copies: Sequence[LibraryCopy]) -> list[str]:
+def _libraries(copies: Sequence[LibraryCopy]) -> Iterator[str]:
     if not copies:
-        return list(labelled("Libraries", ["no copy of cuDNN, cuBLAS, the CUDA runtime or NCCL was found"]))
+        return labelled("Libraries", ["no copy of cuDNN, cuBLAS, the CUDA runtime or NCCL was found"])
     rows = [("Library", "version", "from", "loaded by", "handle", "file")]
     for copy in copies:
         loaded_by = ", ".join(copy.loaded_by) or "-"
         rows.append((copy.library, copy.version or "unknown", copy.origin, loaded_by, _HANDLE[copy.works], copy.path))
-    return list(aligned(rows))
+    return aligned(rows)
 
 
 def _next_step(doctor: DoctorResult) -> str:

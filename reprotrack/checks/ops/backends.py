@@ -60,9 +60,6 @@ class CaseReply:
     refusal: str | None = None
 
 
-BACKEND_MESSAGES = (BackendReady, BackendMissing, CaseReply)
-
-
 class _Lacking(Exception):
     """The backend has no such device or dtype. Nothing is wrong."""
 

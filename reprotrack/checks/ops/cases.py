@@ -18,7 +18,6 @@ from reprotrack.numerics.dtypes import DTYPES
 MAX_VALUES = 1 << 26  # of one input or result; the reference holds several float64 copies
 MAX_ARRAYS = 16
 MAX_GENERATED_AXES = 8
-DEFAULT_SHAPE = (32, 48, 64)
 
 Shape = tuple[int, ...]
 
@@ -31,7 +30,7 @@ class OpsPlan:
     axis: int | None = -1  # None flattens
     keepdim: bool = False
     dtype: str | None = None
-    shape: Shape = DEFAULT_SHAPE
+    shape: Shape = (32, 48, 64)
     seed: int = 0
     tf32: bool = False
 

@@ -14,14 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from reprotrack.checks.ops.backends import (
-    BACKEND_MESSAGES,
-    BackendMissing,
-    BackendReady,
-    CaseReply,
-    CaseRequest,
-    run_cases,
-)
+from reprotrack.checks.ops.backends import BackendMissing, BackendReady, CaseReply, CaseRequest, run_cases
 from reprotrack.checks.ops.cases import OpCase, OpsPlan, make_cases
 from reprotrack.checks.ops.catalogue import DEFAULT_BACKENDS, FRAMEWORK_OF, WITH_AXIS, asks_for_cuda
 from reprotrack.checks.ops.formats import FloatFormat, TypedArray
@@ -40,7 +33,8 @@ from reprotrack.results.ops import (
     SkippedBackend,
 )
 
-BACKEND_SECONDS = 3600  # Jittor's first import compiles its core
+_BACKEND_MESSAGES = (BackendReady, BackendMissing, CaseReply)
+_BACKEND_SECONDS = 3600  # Jittor's first import compiles its core
 _CULPRITS_NAMED = 3
 
 
@@ -65,7 +59,7 @@ def survey(
         for name in names:
             work = partial(run_cases, name=name, cases=requests, folder=folder, tf32=plan.tf32)
             python = interpreters.get(FRAMEWORK_OF[name], sys.executable)
-            calls.append(IsolatedCall(work, BACKEND_MESSAGES, python=python, timeout=BACKEND_SECONDS))
+            calls.append(IsolatedCall(work, _BACKEND_MESSAGES, python=python, timeout=_BACKEND_SECONDS))
         progress(f"running {count(len(cases), 'case')} on {', '.join(names)}")
         outcomes = run_calls(calls, at_once=2)
         runs = [_backend_run(name, outcome, cases) for name, outcome in zip(names, outcomes, strict=True)]

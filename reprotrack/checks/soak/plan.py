@@ -73,7 +73,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class BitFlip:
-    """The self-test's fault: the lowest bit of one value, once, in the first round."""
+    """The self-test's fault: the lowest bit of one value, in one trip of a round."""
 
     trip: int
     site: int  # an index into Sizes.sites

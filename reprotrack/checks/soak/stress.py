@@ -15,14 +15,7 @@ from safetensors import SafetensorError
 from reprotrack.checks.soak.device import identify
 from reprotrack.checks.soak.kept_fault import TENSORS_FILE, KeptFault, bad_replay, write_fault
 from reprotrack.checks.soak.messages import FaultWasKept, RoundDigests, WorkerNote, WorkerProgress, WorkerTask
-from reprotrack.checks.soak.plan import (
-    RERUNS,
-    TOLERANCE,
-    TRIPS_PER_ROUND,
-    BitFlip,
-    device_label,
-    first_differing_site,
-)
+from reprotrack.checks.soak.plan import RERUNS, TOLERANCE, TRIPS_PER_ROUND, device_label, first_differing_site
 from reprotrack.checks.soak.workload import Trip, Workload
 from reprotrack.errors import swallowed
 from reprotrack.launch.isolated_main import Channel
@@ -86,8 +79,9 @@ class StressTest:
             self._investigate(first, first, 0)
             return False
         self._max_error = max(self._max_error, first.error)
+        flip = self._plan.flip
         for number in range(1, TRIPS_PER_ROUND):
-            trip = self._work.trip(first, self._flip_in(number))
+            trip = self._work.trip(first, flip if flip and flip.trip == number else None)
             if trip is not first:
                 self._report()
                 self._investigate(first, trip, number)
@@ -101,12 +95,6 @@ class StressTest:
                 if self._should_stop():
                     return False
         return True
-
-    def _flip_in(self, trip_number: int) -> BitFlip | None:
-        flip = self._plan.flip
-        if flip and self._round == 0 and trip_number == flip.trip:
-            return flip
-        return None
 
     def _has_all_trips(self) -> bool:
         return self._plan.trips is not None and self._trips_checked >= self._plan.trips

@@ -37,7 +37,6 @@ def make_deterministic() -> None:
 
 class Workload:
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        self.sizes = sizes
         self.stack = RevStack(sizes.blocks, sizes.channels).to(device).eval()
         self.input = torch.empty(sizes.shape, device=device)
         self.queue = DigestQueue()
