@@ -37,30 +37,13 @@ def test_generated_input_passes_on_every_backend_that_is_here():
     assert ran >= {"numpy", "torch-cpu", "jax"}
     assert len(statuses(ops)) == 20 * len(ran)
     assert all(len(case["pairs"]) == len(ran) * (len(ran) - 1) // 2 for case in ops["operations"])
-    assert [backend["name"] for backend in ops["backends"]] == [
-        "numpy",
-        "torch-cpu",
-        "torch-cuda",
-        "cupy",
-        "jax",
-        "jittor",
-    ]
+    assert " ".join(backend["name"] for backend in ops["backends"]) == "numpy torch-cpu torch-cuda cupy jax jittor"
 
 
 @pytest.mark.skipif(not JITTOR, reason="set JITTOR_PYTHON to an interpreter with Jittor; its first build takes minutes")
 def test_jittor_runs_in_its_own_interpreter():
-    options = [
-        "--op",
-        "sum,exp",
-        "--axis",
-        "1",
-        "--keepdim",
-        "--backend",
-        "numpy,jittor",
-        "--python",
-        f"jittor={JITTOR}",
-    ]
-    ops = reprotrack_json("ops", *options, code=0)
+    options = ["--op", "sum,exp", "--axis", "1", "--keepdim", "--backend", "numpy,jittor"]
+    ops = reprotrack_json("ops", *options, "--python", f"jittor={JITTOR}", code=0)
     assert statuses(ops)["sum", "jittor"] == statuses(ops)["exp", "jittor"] == "rounding"
     assert ops["operations"][1]["pairs"][0]["total"] == 32 * 48 * 64
 

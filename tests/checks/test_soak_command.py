@@ -126,6 +126,14 @@ def test_a_worker_that_dies_is_never_a_pass(action, code, words):
 
 
 @pytest.mark.slow
+def test_a_worker_that_hangs_is_a_fault(monkeypatch):
+    monkeypatch.setattr("reprotrack.checks.soak.supervisor.HANG_SECONDS", 1)
+    env = faulty_torch("calls == 20", "__import__('time').sleep(600)")
+    (fault,) = reprotrack_json("soak", "-i", "-1", *SMALL, env=env, code=1)["faults"]
+    assert fault["kind"] == "hang"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("minutes", "code"), [("0", 0), ("30", 3)])
 def test_ctrl_c_gives_the_summary_so_far(minutes, code):
     command = [sys.executable, "-m", "reprotrack", "soak", "-i", "-1", "-t", minutes, *SMALL, "--json"]
