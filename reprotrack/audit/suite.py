@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from reprotrack.audit import suite_values
-from reprotrack.audit.overrides import override, read_matrix, read_overrides
+from reprotrack.audit.overrides import MatrixValue, override, read_matrix, read_overrides
 from reprotrack.audit.suite_yaml import SuiteEntry, SuiteMistake, compose_suite
 from reprotrack.errors import ReprotrackError
 from reprotrack.facts.redact import redact_command, redact_text
@@ -81,7 +81,7 @@ class _JobTemplate:
     """The settings at the top of the file, or those of one entry of `jobs` before its matrix is multiplied out."""
 
     job: Job  # its command is empty until one is given
-    matrix: Sequence[Sequence[str]] = ()
+    matrix: Sequence[Sequence[MatrixValue]] = ()
 
 
 # Fields of Job that a job's own value replaces. Its `env` and `overrides` add to those at the top instead.
@@ -183,10 +183,13 @@ def _jobs_of(entry: SuiteEntry, defaults: _JobTemplate, room: int) -> list[Job]:
     job = replace(template.job, name=name, command=template.job.command or DEFAULT_COMMAND)
     if not template.matrix:
         return [job]
-    return [
-        replace(job, name=f"{name}[{','.join(map(redact_text, point))}]", overrides=job.overrides + point)
-        for point in itertools.product(*template.matrix)
-    ]
+    return [_at_point(job, point) for point in itertools.product(*template.matrix)]
+
+
+def _at_point(job: Job, point: Sequence[MatrixValue]) -> Job:
+    labels = ",".join(redact_text(value.label) for value in point)
+    overrides = tuple(value.override for value in point)
+    return replace(job, name=f"{job.name}[{labels}]", overrides=job.overrides + overrides)
 
 
 def _excess(name: str, template: _JobTemplate, room: int) -> str | None:
@@ -195,7 +198,7 @@ def _excess(name: str, template: _JobTemplate, room: int) -> str | None:
         return f'"{name}" has more than {MAX_SETTINGS:,} overrides and variables. Move them to a config file.'
     if math.prod(map(len, template.matrix)) > room:
         return f'with "{name}" the suite has more than {MAX_JOBS:,} jobs. Shrink the matrix, or split the suite.'
-    longest_point = sum(max(map(len, axis)) for axis in template.matrix)
+    longest_point = sum(max(len(value.label) for value in axis) for axis in template.matrix)
     if longest_point > MAX_NAME:
         return f'a point of the matrix of "{name}" has over {MAX_NAME} characters. Move fixed values to overrides.'
     return None

@@ -15,10 +15,14 @@ PARSER = OverridesParser.create()
 TEXTS = st.text(st.sampled_from("ax\\\\\\'\",:=()[]{}$ \té#/"), max_size=8)
 
 
-def written(value):
-    suite = {"jobs": [{"name": "job", "overrides": {"key": value}}]}
+def job_with(**settings):
+    suite = {"jobs": [{"name": "j", **settings}]}
     Path("suite.yaml").write_text(json.dumps(suite, ensure_ascii=False), encoding="utf-8")
-    (override,) = read_suite("suite.yaml").jobs[0].overrides
+    return read_suite("suite.yaml").jobs[0]
+
+
+def written(value):
+    (override,) = job_with(overrides={"key": value}).overrides
     return override
 
 
@@ -27,7 +31,7 @@ def is_enclosed(text):
     return len(text) > 1 and text[0] + text[-1] in ("''", '""', "[]", "{}")
 
 
-@given(TEXTS.filter(lambda text: not is_enclosed(text)))
+@given(TEXTS.filter(lambda text: not is_enclosed(text.strip())))
 @example("C:\\a,b\\")
 @example("C:\\dir\\")
 @example("\\\\server\\share")
@@ -45,6 +49,34 @@ def test_values_keep_their_types():
     assert PARSER.parse_override(written(value)).value() == value
 
 
-@pytest.mark.parametrize("text", ["1e-3", "on", "a b", "C:\\dir", "${oc.env:A,b}/c", "[a,b]", "'a,b'", "{a:1}", ""])
-def test_what_needs_no_quotes_gets_none_since_it_can_be_part_of_a_jobs_name(text):
+@pytest.mark.parametrize("text", ["1e-3", "on", "a b", "C:\\dir", "${oc.env:A,b}/c", "[a,b] ", "'a,b'", "{a:1}", ""])
+def test_what_needs_no_quotes_gets_none(text):
     assert written(text) == f"key={text}"
+
+
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [
+        ("1e-3", "j[k=1e-3]"),
+        ("${a} (b)", "j[k=${a} (b)]"),
+        ("${a}=b", "j[k=${a}=b]"),
+        (" a ", "j[k= a ]"),
+        ("C:\\dir\\", "j[k=C:\\dir\\]"),
+        ("\\\\server\\share", "j[k=\\\\server\\share]"),
+        ("a\\ b", "j[k=a\\ b]"),
+        ("C:\\a,b", "j[k='C:\\a,b']"),
+        ("it's", "j[k='it\\'s']"),
+        ("é", "j[k='é']"),
+        ("a\\'b", "j[k='a\\\\'b']"),
+        ("[a,b] ", "j[k=[a,b] ]"),
+        ("[a", "j[k=[a]"),
+        ("", "j[k=]"),
+        (None, "j[k=null]"),
+        ([" a", "x=y", ""], "j[k=[ a,'x=y',]]"),
+        ({"d": "a\\", "e": [None]}, "j[k={d:a\\,e:[null]}]"),
+    ],
+)
+def test_a_matrix_names_its_jobs_as_the_first_release_did_so_their_baselines_are_found(value, name):
+    job = job_with(matrix={"k": [value]})
+    assert job.name == name
+    assert job.overrides == job_with(overrides={"k": value}).overrides
