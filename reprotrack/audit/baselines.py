@@ -11,7 +11,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
@@ -24,7 +24,7 @@ from reprotrack.results.audit import BaselineKey, Blessing, timestamp
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.store import keys
-from reprotrack.store.client import PAGE, Store
+from reprotrack.store.client import Store
 from reprotrack.store.failures import StoreError
 from reprotrack.store.links import Links
 from reprotrack.store.refs import open_run
@@ -134,33 +134,17 @@ def blessed_run(store: Store, blessing: Blessing) -> Run | None:
 
 def _search(store: Store, clause: str) -> list[Blessing]:
     """In the order of their numbers, so the last of a key names its baseline."""
-    blessings = [_blessing_in(run) for run in _blessing_runs(store, clause)]
-    return sorted(blessings, key=lambda blessing: blessing.number)
-
-
-def _blessing_runs(store: Store, clause: str) -> Iterator[Run]:
-    """Oldest first. Deleted ones count too: tidying the runs table must not move a baseline."""
-    from mlflow.entities import ViewType
-
     experiment = store.find_experiment()
-    if not experiment:
-        return
-    blessings_experiment = store.find_experiment(_blessings_experiment_name(store, experiment))
+    blessings_experiment = experiment and store.find_experiment(_blessings_experiment_name(store, experiment))
     if not blessings_experiment:
-        return
-    token = None
-    while True:
-        page = store.client.search_runs(
-            [blessings_experiment], clause, ViewType.ALL, PAGE, ["attributes.start_time ASC"], page_token=token
-        )
-        yield from page
-        token = page.token
-        if not token:
-            return
+        return []
+    runs = store.runs(clause, [blessings_experiment], deleted_too=True)  # tidying the table must not move a baseline
+    return sorted(map(_blessing_in, runs), key=lambda blessing: blessing.number)
 
 
 def _blessings_experiment_name(store: Store, experiment: str) -> str:
-    return store.client.get_experiment(experiment).name + _EXPERIMENT_SUFFIX
+    with store.request():
+        return store.client.get_experiment(experiment).name + _EXPERIMENT_SUFFIX
 
 
 def _searchable(key: BaselineKey) -> str:

@@ -99,9 +99,16 @@ class Store:
         return self._unless_missing(self.client.get_run, run_id)
 
     def runs(
-        self, filter: str = "", experiments: Sequence[str] | None = None, *, limit: int | None = None
+        self,
+        filter: str = "",
+        experiments: Sequence[str] | None = None,
+        *,
+        limit: int | None = None,
+        deleted_too: bool = False,
     ) -> list[Run]:
         """Every run that matches, or the newest `limit` of them, oldest first. By default from all experiments."""
+        from mlflow.entities import ViewType
+
         if experiments is None:
             experiments = list(self.experiments())
         # A page token is an offset. Going from old to new, runs that start meanwhile cannot shift the pages.
@@ -109,6 +116,7 @@ class Store:
         search = partial(
             self.client.search_runs,
             filter_string=filter,
+            run_view_type=ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY,
             max_results=min(limit or PAGE, PAGE),
             order_by=[f"attributes.start_time {direction}"],
         )

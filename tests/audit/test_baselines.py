@@ -29,7 +29,7 @@ def blessed(record, **options):
 
 def test_a_baseline_moves_only_by_a_blessing_and_keeps_its_history(own_store, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTOR", "someone")
-    monkeypatch.setattr(baselines, "PAGE", 2)
+    monkeypatch.setattr("reprotrack.store.client.PAGE", 2)
     old, new = made_up_run(1), made_up_run(2)
     first = blessed(old, reason="first")
     for _ in range(2):
@@ -130,3 +130,12 @@ def test_a_new_blessing_says_how_it_differs_from_the_one_before(own_store):
     judgement = judged(made_up_run(2), bless=True)
     assert (judgement.verdict, judgement.next) == ("blessed", None)
     assert judgement.summary.startswith("now the baseline on cpu; against the one before: diverged: first at step 2")
+
+
+def test_a_store_that_fails_in_the_search_for_blessings_counts_as_down(own_store, monkeypatch):
+    def search_runs(*arguments, **options):
+        raise ConnectionResetError("Connection reset by peer")  # a driver's error, which MLflow does not wrap
+
+    blessed(made_up_run())
+    monkeypatch.setattr("mlflow.MlflowClient.search_runs", search_runs)
+    assert judged(made_up_run()).verdict == "tracking_down"
