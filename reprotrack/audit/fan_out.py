@@ -7,6 +7,7 @@ nothing leaks from job to job. The two sides share only a folder, which holds th
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import sys
@@ -26,6 +27,7 @@ from reprotrack.audit.suite_values import suggestion
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.launch.processes import running
+from reprotrack.report.plain import strict_json
 from reprotrack.results.audit import JobResult
 from reprotrack.schema.sealed import write_atomically, write_sealed
 from reprotrack.schema.unseal import read_sealed
@@ -109,16 +111,12 @@ def _app_command(folder: Path, launcher: HydraLauncher, jobs: int) -> list[str]:
 
 
 def _result_file(index: int) -> str:
-    return f"{index}.msgpack"
-
-
-def encode_result(result: JobResult) -> bytes:
-    """As MessagePack, which has NaN and the infinities. The hook is for numpy's float64."""
-    return msgspec.msgpack.encode(result, enc_hook=float)
+    return f"{index}.json"
 
 
 def decode_result(content: bytes) -> JobResult:
-    return msgspec.msgpack.decode(content, type=JobResult)
+    """Not strict, because the JSON spells NaN and the infinities as text."""
+    return msgspec.convert(json.loads(content), JobResult, strict=False)
 
 
 class BatchWorker:
@@ -140,7 +138,7 @@ class BatchWorker:
             result = JobRunner(job, index, self._batch.context, environ, logging.getLogger("reprotrack").info).run()
         else:
             result = JobResult(name, "not_run", "not run: the suite file changed while it waited")
-        write_atomically(self._folder / _result_file(index), encode_result(result))
+        write_atomically(self._folder / _result_file(index), strict_json(result).encode())
 
     def _read_job(self, name: str) -> Job | None:
         jobs: tuple[Job, ...] = ()

@@ -1,11 +1,12 @@
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from reprotrack.audit.fan_out import decode_result, encode_result
+from reprotrack.audit.fan_out import decode_result
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
 from reprotrack.report.plain import strict_json
@@ -51,15 +52,17 @@ def test_jobs_that_a_launcher_loses_do_not_pass(audit, monkeypatch):
     assert Path(result.folder, "launcher", "multirun.yaml").is_file()
 
 
-def test_a_result_comes_back_from_a_worker_with_its_nans_and_infinities():
+def test_a_result_comes_back_from_a_worker_with_its_nans_infinities_and_undecodable_names():
     comparison = public_comparison(compare_records(made_up_run(1), made_up_run(2)))
     point = replace(comparison.growth[0], baseline_loss=math.nan, candidate_loss=-math.inf)
     call = OperatorSide("mm", error=math.nan)
     operator = Operator(0, "output", call, call, None, None, False, (), max_abs=np.float64("inf"))
     explanation = Explanation("confirmed", "why", "a", "b", operator=operator)
     sent = JobResult("job", "diverged", "", comparison=replace(comparison, growth=(point,)), explanation=explanation)
-    assert strict_json(decode_result(encode_result(sent))) == strict_json(sent)
-    assert decode_result(encode_result(sent)).explanation.operator.max_abs == math.inf
+    sent = replace(sent, log=os.fsdecode(b"caf\xe9.log"))
+    received = decode_result(strict_json(sent).encode())
+    assert strict_json(received) == strict_json(sent)
+    assert received.explanation.operator.max_abs == math.inf
 
 
 @pytest.mark.parametrize(
