@@ -68,7 +68,7 @@ def _run_recorded(job: Job, command: JobCommand, run_name: str, output: BinaryIO
     plan = Plan(out=str(folder), name=run_name, level=job.level, keep_bytes=job.keep)
     launch = Launch(command.argv, plan, env=command.env, cwd=command.cwd)
     info = launch.run_contained(output, job.timeout)
-    if info.error and info.error.startswith("timed out"):
+    if launch.timed_out:
         return _timed_out(job, launch.folder)
     return _exited(info.exit_code or 0, launch.folder)
 

@@ -70,6 +70,7 @@ class Launch:
         self._cwd = os.path.abspath(cwd or os.getcwd())
         check_command(self._command, self._env, self._cwd)
         self.folder, self.info = begin_run(plan, "run", self._command, self._cwd)
+        self.timed_out = False
 
     def run_in_our_place(self) -> RunInfo:
         """The command gets this process's terminal, signals and open files, as if the user had started it."""
@@ -103,6 +104,7 @@ class Launch:
             with stack:  # the run is ended only once no process is left to write to it
                 code = child.wait(timeout)
         except subprocess.TimeoutExpired:
+            self.timed_out = True
             return self._end("killed", child.returncode, f"timed out after {timeout:g} s")
         except BaseException:
             self._end("interrupted", child.returncode, None)
