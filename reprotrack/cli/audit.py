@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from reprotrack.audit.context import AuditOptions
+from reprotrack.audit.suite import Suite, list_suite, read_suite
+from reprotrack.audit.suite_runner import run_audit
 from reprotrack.cli.output import FAILED, INCONCLUSIVE, PASSED, answer, answer_json, json_option, tell
 from reprotrack.errors import ReprotrackError
-
-if TYPE_CHECKING:  # each function imports what it needs, so that `--help` starts at once
-    from reprotrack.audit.context import AuditOptions
-    from reprotrack.audit.suite import Suite
-    from reprotrack.results.audit import Audit
+from reprotrack.launch.signals import termination_as_interrupt
+from reprotrack.report.audit import audit_text, suite_text
+from reprotrack.report.audit_markdown import audit_markdown
+from reprotrack.report.junit import junit_xml
+from reprotrack.results.audit import Audit
+from reprotrack.store.links import links_for
 
 _EXIT_CODES = {"passed": PASSED, "failed": FAILED, "inconclusive": INCONCLUSIVE}
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -50,9 +53,6 @@ def command(
     Commands run in the suite file's folder. Exit codes: 0 every job passed or was blessed, 1 a job failed,
     2 bad usage or suite, 3 a job could not be judged, as when it has no baseline.
     """
-    from reprotrack.audit.context import AuditOptions
-    from reprotrack.audit.suite import read_suite
-
     if reason is not None and not bless:
         raise click.UsageError("--reason goes with --bless.")
     suite = read_suite(suite_file).only(patterns)
@@ -63,35 +63,20 @@ def command(
         suite = replace(suite, launcher=None)
     for path in filter(None, (junit, markdown)):
         _empty_output(path, suite_file)
-    audit = _run(suite, AuditOptions(bless, reason, platform, explain=not no_explain))
+    with termination_as_interrupt():  # a cancelled audit ends its job's processes and writes what it has
+        audit = run_audit(suite, AuditOptions(bless, reason, platform, explain=not no_explain), tell)
     _report(audit, as_json, junit, markdown)
     return _EXIT_CODES[audit.verdict]
 
 
 def _list(suite: Suite, as_json: bool) -> None:
-    from reprotrack.audit.suite import list_suite
-    from reprotrack.report.audit import suite_text
-
     if as_json:
         answer_json(list_suite(suite))
     else:
         answer(suite_text(list_suite(suite)))
 
 
-def _run(suite: Suite, options: AuditOptions) -> Audit:
-    from reprotrack.audit.suite_runner import run_audit
-    from reprotrack.launch.signals import termination_as_interrupt
-
-    with termination_as_interrupt():  # a cancelled audit ends its job's processes and writes what it has
-        return run_audit(suite, options, tell)
-
-
 def _report(audit: Audit, as_json: bool, junit: Path | None, markdown: Path | None) -> None:
-    from reprotrack.report.audit import audit_text
-    from reprotrack.report.audit_markdown import audit_markdown
-    from reprotrack.report.junit import junit_xml
-    from reprotrack.store.links import links_for
-
     if as_json:
         answer_json(audit)
     else:

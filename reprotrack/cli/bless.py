@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import click
 
+from reprotrack.audit.bless import bless_run
 from reprotrack.cli.output import PASSED, answer, answer_json, json_option, tell
+from reprotrack.report.audit import blessing_text
 
 
 @click.command("bless")
@@ -21,9 +23,6 @@ def command(
 
     Earlier baselines stay in the job's history, and blessing one of them again goes back to it.
     """
-    from reprotrack.audit.bless import bless_run
-    from reprotrack.report.audit import blessing_text
-
     blessing = bless_run(ref, suite=suite, job=job, platform=platform, reason=reason, tell=tell)
     if as_json:
         answer_json(blessing)

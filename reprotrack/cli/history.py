@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import click
 
+from reprotrack.audit.history import DEFAULT_BOUNDARIES, read_history
 from reprotrack.cli.output import PASSED, answer, answer_json, json_option
+from reprotrack.report.history import history_text
 
 
 @click.command("history")
@@ -18,9 +20,6 @@ def command(job: str | None, suite: str | None, platform: str | None, everything
 
     Without JOB, show every job. Times are UTC.
     """
-    from reprotrack.audit.history import DEFAULT_BOUNDARIES, read_history
-    from reprotrack.report.history import history_text
-
     boundaries = None if everything else DEFAULT_BOUNDARIES
     history = read_history(job, suite=suite, platform=platform, boundaries=boundaries)
     if as_json:
