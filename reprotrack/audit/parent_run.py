@@ -78,8 +78,7 @@ def complete_audit(folder: Path, uri: str) -> str:
     if receipt is None or not receipt.run_id:
         raise ReprotrackError(f"{folder / RECEIPT_FILE} names no run. Delete that file.", "upload-failed")
     with connect(uri) as store:
-        parent = store.run(receipt.run_id)
-        if parent and parent.info.lifecycle_stage == "active":
+        if store.active_run(receipt.run_id):
             _close_later(store, receipt.run_id, folder)
     _remove_receipt(folder)
     return receipt.run_id
@@ -134,11 +133,9 @@ def _log_job_status(store: Store, job: JobResult) -> None:
     """On the run that stands for the job, wherever a later upload has put it."""
     for folder in job.runs:
         receipt = read_receipt(Path(folder))
-        if receipt is None or not receipt.run_id:
-            continue
-        run = store.run(receipt.run_id)
-        if run and run.info.lifecycle_stage == "active" and tags.JOB in run.data.tags:
-            store.log(receipt.run_id, tags={tags.STATUS: job.status})
+        run = store.active_run(receipt.run_id) if receipt else None
+        if run and tags.JOB in run.data.tags:
+            store.log(run.info.run_id, tags={tags.STATUS: job.status})
 
 
 def _remove_receipt(folder: Path) -> None:

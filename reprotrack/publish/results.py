@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from reprotrack.errors import ReprotrackError, swallowed
@@ -66,16 +65,6 @@ def log_explanation(comparison: Comparison, explanation: Explanation) -> list[st
     return _write_to_run(Path(comparison.candidate.folder), "explanation", write)
 
 
-@dataclass(frozen=True)
-class _StoredFact:
-    """A row of a check's facts.json."""
-
-    id: str
-    category: str
-    value: str | None
-    unknown: str | None
-
-
 def log_check(name: str, passed: bool | None, result: object, text: str, facts: Iterable[Fact] = ()) -> str:
     """Makes a run for `doctor`, `soak` or `ops` and returns its link. `passed=None` is inconclusive.
 
@@ -90,11 +79,11 @@ def log_check(name: str, passed: bool | None, result: object, text: str, facts: 
         # Indented, so that Markdown leaves it as text.
         keys.DESCRIPTION: "".join(f"    {line}\n" for line in text.splitlines()[:_CHECK_LINES]),
     }
-    rows = [_StoredFact(fact.id, fact.category, fact.value, fact.unknown) for fact in facts]
+    rows = [{"id": fact.id, "category": fact.category, "value": fact.value, "unknown": fact.unknown} for fact in facts]
     with connect() as store:
         run = store.create_run(store.experiment(), name, time.time(), tags).info
         store.end_run(run.run_id, "FAILED" if verdict == "failed" else "FINISHED")
-        store.log(run.run_id, params={keys.ENVIRONMENT_HASH_PARAM: environment_hash(facts), **fact_params(facts)})
+        store.log(run.run_id, params={keys.ENVIRONMENT_HASH_PARAM: tags[keys.ENVIRONMENT_HASH], **fact_params(facts)})
         store.log_text(run.run_id, strict_json(result), "result.json")
         store.log_text(run.run_id, text, "result.txt")
         store.log_text(run.run_id, strict_json({"facts": rows}), "facts.json")

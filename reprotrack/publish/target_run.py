@@ -108,7 +108,7 @@ def attach(
     store: Store, folder: Path, info: RunInfo, script_run_id: str | None, *, first_attempt: bool = False
 ) -> TargetRun:
     """Finds or creates the record's run. A `first_attempt` saves the search for what earlier ones left."""
-    run = _active_run(store, script_run_id)
+    run = store.active_run(script_run_id)
     if run is not None:
         target = TargetRun(store, run, folder, info, is_ours=False)
     else:
@@ -126,7 +126,7 @@ def attach(
 
 def reopen(store: Store, folder: Path, info: RunInfo) -> TargetRun | None:
     """The run that the folder's receipt names, if it still describes this record."""
-    run = _active_run(store, _run_id_on_receipt(store, folder))
+    run = store.active_run(_run_id_on_receipt(store, folder))
     if run is None or run.data.tags.get(keys.ID) != info.id:
         return None
     return TargetRun(store, run, folder, info, is_ours=_is_ours(run))
@@ -161,13 +161,6 @@ def _keep_one_run(store: Store, info: RunInfo, preferred: str | None) -> Run | N
         if _is_ours(run) and keys.UPLOADED not in run.data.tags:
             store.delete_run(run.info.run_id)
     return kept
-
-
-def _active_run(store: Store, run_id: str | None) -> Run | None:
-    run = store.run(run_id) if run_id else None
-    if run is None or run.info.lifecycle_stage != "active":
-        return None
-    return run
 
 
 def _run_id_on_receipt(store: Store, folder: Path) -> str | None:

@@ -98,6 +98,11 @@ class Store:
     def run(self, run_id: str) -> Run | None:
         return self._unless_missing(self.client.get_run, run_id)
 
+    def active_run(self, run_id: str | None) -> Run | None:
+        """None also for a run that was deleted."""
+        run = self.run(run_id) if run_id else None
+        return run if run and run.info.lifecycle_stage == "active" else None
+
     def runs(
         self,
         filter: str = "",
