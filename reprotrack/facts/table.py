@@ -240,7 +240,7 @@ _UNLISTED = _environment("is a fact that this version does not know", 0.3)
 _LABEL = r"""(?x)
     (.*_)?(out|output|outputs|save|log|logs|logging|result|results|work|run|exp|experiment|tb|tensorboard|report)
         _?(dir|folder|path|root|file|to)
-    | out | output | project | name | tags? | label | comment | notes? | description | ticket
+    | out | output | project | name | tags? | label | comment | notes? | description
     | (run|exp|experiment|job|project)_?(name|id) | .*_(job|build|run)_(id|number)
     | verbose | verbosity | quiet | (no_)?progress(_bar)? | (.*_)?log_?level
     | (wandb|mlflow|comet|neptune|ci|github|slurm_job)_.*
@@ -383,7 +383,9 @@ def _of_one_run(kind: Kind, family: str, fact: Fact) -> Kind:
 
 
 def _is_hashed(fact: Fact) -> bool:
-    return fact.category == "environment" and not describe(fact.id, fact).harmless
+    if fact.category != "environment":
+        return False
+    return not describe(fact.id, fact).harmless
 
 
 def _is_key_fact(fact: Fact) -> bool:

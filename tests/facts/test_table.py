@@ -64,7 +64,7 @@ def test_the_environment_hash_is_the_one_that_is_stored_in_mlflow():
     unhashed = ["env.NCCL_DEBUG", "threads.interop", "lib.nvidia-nvvm", "installed.torch", "package.xxhash", "unread.x"]
     left_out = [
         *(Fact(name, "environment", "1") for name in unhashed),
-        *(variable(name, "script") for name in ("RUN_NAME", "OUT_DIR", "WANDB_MODE", "TICKET")),
+        *(variable(name, "script") for name in ("RUN_NAME", "OUT_DIR", "WANDB_MODE")),
         variable("SHELL_LEVEL", "nobody"),
     ]
     assert environment_hash(hashed) == environment_hash(hashed + left_out) == "98709b5c9cb6df07"
