@@ -61,6 +61,11 @@ class FactWatcher:
         """A fact that the recorder saw for itself."""
         self._notes[fact_id] = value
 
+    def written_files(self) -> list[str]:
+        """The absolute paths that the script has written to, in order."""
+        self._watchers.attempt("files", self._watchers.files.add_from_workers)
+        return list(self._watchers.files.written)
+
     def set_hydra(self, config: Any, hydra_node: Any) -> None:
         """Before the job can change its config."""
 
