@@ -8,7 +8,7 @@ from itertools import islice
 from reprotrack.diff.align import TracePair, trace_pairs
 from reprotrack.diff.context import differing_generators, differing_options, differing_rate
 from reprotrack.diff.steps import DigestsByName, StepReader
-from reprotrack.results.comparison import Divergence, Unrestored
+from reprotrack.results.comparison import Divergence, LostState, Unrestored
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 
@@ -23,9 +23,9 @@ def resume_offset(baseline: Record, candidate: Record, *, resumed: bool) -> tupl
 
     A fresh run that loads a leftover checkpoint by mistake looks like a restart too, and must diverge at step 0.
     """
-    step = _restart_step(baseline, candidate)
+    step = restart_step(baseline, candidate)
     if step is None:
-        if _restart_step(candidate, baseline):
+        if restart_step(candidate, baseline):
             return 0, Note("resume", "The baseline began with weights from the candidate's run: swap the two.")
         if resumed:
             unmatched = "The candidate's first weights are those of no later step of the baseline"
@@ -43,7 +43,7 @@ def _whole_steps(record: Record) -> int:
     return max(trace.whole_steps for trace in record.traces.values())
 
 
-def _restart_step(baseline: Record, candidate: Record) -> int | None:
+def restart_step(baseline: Record, candidate: Record) -> int | None:
     """The baseline's step that begins with the weights that the candidate began with, if it is not step 0."""
     pairs = trace_pairs(baseline, candidate)
     if not pairs or not pairs[0].shared_steps:
@@ -56,6 +56,14 @@ def _restart_step(baseline: Record, candidate: Record) -> int | None:
         if step < len(reader) and reader[step].latest("input") == start.latest("input"):
             return step
     return steps[0] if steps else None
+
+
+def first_weights(record: Record) -> DigestsByName:
+    """Those that its first trace began with."""
+    trace = next(iter(record.traces.values()), None)
+    if trace is None or not len(trace.steps):
+        return {}
+    return StepReader(trace)[0].latest("init")
 
 
 def _steps_beginning_with(reader: StepReader, loaded: DigestsByName) -> Iterator[int]:
@@ -89,13 +97,13 @@ def _contradicted(loaded: DigestsByName, state: DigestsByName) -> list[str]:
 def not_restored(candidate: Record, traces: TracePair, first: Divergence) -> Iterator[Unrestored]:
     """Looks at the step that diverged, since what differs later may be its effect."""
     for generator in differing_generators(traces, first.step):
-        if generator.moved:
+        if generator.moved and not generator.equal_at_start:
             yield Unrestored("generator", f"the {generator.name} generator is in use and in another state")
     if first.inputs_equal is False:
         yield Unrestored("data order", f"step {first.step} got another batch")
     for name in _optimizers_without_state(candidate):
         yield Unrestored("optimizer", f"{name} began with no state")
-    if group := differing_options(traces, first.step):
+    if group := differing_options(traces, traces.offset):
         yield Unrestored("optimizer", f"{group} has other options")
     if lost_rate := _lost_rate(candidate, traces, first):
         yield lost_rate
@@ -110,16 +118,22 @@ def _lost_rate(candidate: Record, traces: TracePair, first: Divergence) -> Unres
         if rate is None:
             continue
         reason = f"the learning rate at step {step} is {rate.candidate:.6g} in place of {rate.baseline:.6g}"
-        # The present learning rate is saved with the optimizer, and loading a scheduler does not set it.
-        if step == traces.offset and _only_scheduler_restored(candidate):
-            return Unrestored("optimizer", reason)
-        return Unrestored("scheduler", reason)
+        state = _holder_of_the_rate(candidate, at_once=step <= traces.offset + 1)
+        return Unrestored(state, reason) if state else None
     return None
 
 
-def _only_scheduler_restored(record: Record) -> bool:
+def _holder_of_the_rate(record: Record, *, at_once: bool) -> LostState | None:
+    """None where the restart kept the schedule, so that something else changed the rate later."""
     schedulers = set(_resume_facts(record, "scheduler").values())
-    return schedulers == {"restored"} and "empty" in _resume_facts(record, "optimizer").values()
+    if "fresh" in schedulers:
+        return "scheduler"
+    if not at_once:
+        return None
+    # The present learning rate is saved with the optimizer, and loading a scheduler does not set it.
+    if schedulers and "empty" in _resume_facts(record, "optimizer").values():
+        return "optimizer"
+    return "scheduler" if schedulers else "learning rate"
 
 
 def _optimizers_without_state(record: Record) -> Iterator[str]:

@@ -13,6 +13,11 @@ _MOST_PINS = 8
 _MOST_STEPS = 8
 
 
+def not_tried(advice: str) -> str:
+    """Marks advice that follows from the records, but that no trial carried out."""
+    return f"{advice}   (not tried)"
+
+
 def pin_commands(changes: Iterable[Change | Suspect]) -> list[str]:
     """The command that installs the first side's packages, if any differ."""
     pins = [

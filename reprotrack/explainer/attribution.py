@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from reprotrack.diff.divergence import first_divergence
 from reprotrack.explainer.findings import Findings
 from reprotrack.explainer.search import NO_KNOBS, Knobs, SearchResult
 from reprotrack.facts.table import describe
@@ -22,10 +21,10 @@ def untested(suspect: Suspect, reason: str) -> Untested:
     return Untested(suspect.id, suspect.category, suspect.baseline, suspect.candidate, reason)
 
 
-def steps_text(last: int) -> str:
-    if last == 0:
-        return "step 0"
-    return f"steps 0 to {last:,}"
+def steps_text(first: int, last: int) -> str:
+    if last == first:
+        return f"step {first:,}"
+    return f"steps {first:,} to {last:,}"
 
 
 class Attribution:
@@ -122,20 +121,21 @@ class Attribution:
         """How far the runs match with the knobs found so far."""
         search = self._findings.search
         step = search.reaches[search.found].position.step
-        if step == 0:
-            return "further into step 0"
-        return f"in {steps_text(step - 1)}"
+        start = self._findings.start_with(search.found)
+        if step <= start:
+            return f"further into step {step:,}"
+        return f"in {steps_text(start, step - 1)}"
 
     def _widest_changed_nothing(self) -> bool:
         """Whether the trial with the most knobs gave the same bits as that with only those found."""
         search = self._findings.search
         widest, found = self._findings.record_with(search.widest), self._findings.record_with(search.found)
-        if widest is None or found is None:
+        if widest is None or found is None or search.reaches[search.found].crashed:
             return False
         position = search.reaches[search.found].position
         if search.reaches[search.widest].position != position:
             return False
-        return first_divergence(found, widest, up_to_step=position.step) is None
+        return self._findings.numbering.divergence(found, widest, up_to_step=position.step) is None
 
     def _why_it_remains(self, name: str, *, inert: bool) -> str | None:
         """None for a fact that is cleared: a trial had the baseline's value, and that changed nothing."""

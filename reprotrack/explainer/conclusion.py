@@ -5,10 +5,11 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 
-from reprotrack.explainer.advice import how_to_test, pin_commands
+from reprotrack.explainer.advice import how_to_test, not_tried, pin_commands
 from reprotrack.explainer.attribution import Attribution, steps_text, untested
 from reprotrack.explainer.findings import Findings
 from reprotrack.explainer.remedies import describe_noise, noise_fixes
+from reprotrack.explainer.restarts import lost_state_text, restart_fix
 from reprotrack.explainer.search import NO_KNOBS, Knobs
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation, Noise, Outcome, Untested
@@ -50,7 +51,6 @@ class Conclusion:
             trials=len(findings.trials),
             trial_log=findings.trials,
             operator=findings.traced.operator if findings.traced else None,
-            fix=(*answer.fix, *self._resume_fix()),
             notes=(*answer.notes, *self._general_notes(answer)),
             interrupted=findings.interrupted,
         )
@@ -64,15 +64,10 @@ class Conclusion:
         if findings.cut_short and answer.answered:
             notes.append(f"The trials ended early, after the outcome was settled: {findings.cut_short}.")
         if resume := self._comparison.resume:
-            notes.append(f"The candidate restarted at step {resume.step:,}; trials count both runs' steps from 0.")
+            notes.append(f"The candidate restarted at step {resume.step:,}; steps are the baseline's.")
+            if resume.not_restored and answer.outcome != "confirmed":
+                notes.append(lost_state_text(self._comparison))
         return notes
-
-    def _resume_fix(self) -> list[str]:
-        resume = self._comparison.resume
-        if resume is None or not resume.not_restored:
-            return []
-        states = dict.fromkeys(item.state for item in resume.not_restored)
-        return [f"to resume exactly, save and restore: {', '.join(states)}"]
 
     def _answer(self, outcome: Outcome, summary: str) -> Explanation:
         return Explanation(outcome, summary, self._comparison.baseline.name, self._comparison.candidate.name)
@@ -81,7 +76,20 @@ class Conclusion:
         return " and ".join(self._attribution.ordered(knobs))
 
     def _fixes(self, knobs: Knobs) -> list[str]:
-        return [self._knob_set.knobs[name].fix for name in self._attribution.ordered(knobs)]
+        """Giving up the restart would be no fix for a run that has to restart."""
+        if not self._needs_a_fresh_start(knobs):
+            return [self._knob_set.knobs[name].fix for name in self._attribution.ordered(knobs)]
+        others = self._attribution.ordered(knobs - self._knobs_that_restart(knobs))
+        return [*(self._knob_set.knobs[name].fix for name in others), restart_fix(self._comparison)]
+
+    def _needs_a_fresh_start(self, knobs: Knobs) -> bool:
+        return self._findings.start_with(knobs) < self._findings.numbering.restart
+
+    def _knobs_that_restart(self, knobs: Knobs) -> Knobs:
+        """Those without which a trial restarts as the candidate did."""
+        findings = self._findings
+        tried = [name for name in knobs if findings.record_with(knobs - {name})]
+        return frozenset(name for name in tried if not self._needs_a_fresh_start(knobs - {name}))
 
     def _all_remain(self, reason: str) -> tuple[Untested, ...]:
         return tuple(untested(suspect, reason) for suspect in self._comparison.suspects)
@@ -95,14 +103,19 @@ class Conclusion:
         forward = self._findings.forward
         assert forward
         names = self._names(self._attribution.proven(forward))
-        summary = f"With {names} set back, the candidate matches the baseline bit for bit {self._extent()}."
+        summary = (
+            f"With {names} set back, the candidate matches the baseline bit for bit {self._extent(forward.knobs)}."
+        )
         if partners := self._attribution.partners(forward):
             summary += f" To bring the divergence about takes {self._names(partners)} as well: they act only together."
         notes = []
         if not forward.acting:
             notes.append("The script crashes with only some of these set back, so they were tested as one change.")
         causes = self._attribution.causes(forward)
-        fix = self._fixes(forward.knobs) + pin_commands(effect for cause in causes for effect in cause.effects)
+        fix = self._fixes(forward.knobs)
+        fix += map(not_tried, pin_commands(effect for cause in causes for effect in cause.effects))
+        if self._needs_a_fresh_start(forward.knobs):
+            summary += f" {lost_state_text(self._comparison)}"
         if self._findings.noise:
             fix.append("for the noise: record the candidate twice, and explain those two runs")
         return replace(
@@ -114,14 +127,15 @@ class Conclusion:
             notes=tuple(notes),
         )
 
-    def _extent(self) -> str:
+    def _extent(self, causes: Knobs) -> str:
         """How much of the baseline the match covers."""
         findings = self._findings
         if findings.horizon_is_noise and findings.horizon < findings.end:
             return f"until noise starts in step {findings.horizon.just_after().step:,}; nothing later could be checked"
+        steps = steps_text(findings.start_with(causes), findings.horizon.step)
         if findings.end < findings.common_end:
-            return f"in {steps_text(findings.horizon.step)}; later steps were not rerun"
-        return f"in {steps_text(findings.horizon.step)}"
+            return f"in {steps}; later steps were not rerun"
+        return f"in {steps}"
 
     def _nondeterministic(self) -> Explanation:
         answer = self._disagreeing_reruns() if self._findings.noise else self._changing_seed()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from reprotrack.explainer.noise import Disagreement, divergence_from
+from reprotrack.explainer.noise import Disagreement
 from reprotrack.explainer.operators import Replayed
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.search import Knobs, Tier
@@ -54,6 +54,7 @@ class Direction:
         self._start = start
         self._toward: Side = "baseline" if start is None else "candidate"
         self._repeated_to: dict[tuple[Knobs, int], int] = {}  # the step, by knobs and draw
+        self._numbering = timeline.numbering
         self.timeline = timeline
         self.horizon = horizon
         self.noise: Disagreement | None = None
@@ -65,11 +66,23 @@ class Direction:
     def trial(self, knobs: Knobs, goal: Position, purpose: Purpose | None = None) -> Reach:
         if purpose is None:
             purpose = "search" if self._toward == "baseline" else "reverse"
+        reach = self._run(knobs, goal, purpose)
+        rerun = self.reruns[knobs]
+        if reach.crashed and rerun.stopped_early and self.start_with(knobs) < self._numbering.restart:
+            return self._run(knobs, goal, purpose)  # it did not restart, so it has further to go than it was given
+        return reach
+
+    def start_with(self, knobs: Knobs) -> int:
+        """The step at which a trial with these knobs begins. Until one has run, it is taken to be the candidate's."""
+        rerun = self.reruns.get(knobs)
+        return self._numbering.start_of(rerun.record if rerun else None)
+
+    def _run(self, knobs: Knobs, goal: Position, purpose: Purpose) -> Reach:
         rerun = self._runner.run(
             self._recipe(knobs),
             self._request(purpose, knobs, goal),
             describe=lambda rerun: self._reach_text(rerun, goal),
-            follow=self.timeline.reference,
+            until=self._numbering.parts_from(self.timeline.reference),
         )
         self.reruns[knobs] = rerun
         return self.timeline.reach(rerun.record, goal)
@@ -106,7 +119,7 @@ class Direction:
                 return f"matches the {self._toward} where the runs part"
             return rerun.error or f"differs from the {self._toward} when traced"
 
-        recipe = replace(self._recipe(knobs), trace=options)
+        recipe = replace(self._recipe(knobs), trace=replace(options, step=options.step - self.start_with(knobs)))
         rerun = self._runner.run(recipe, self._request("operator", knobs, goal), describe=describe)
         return Replayed(self._toward, rerun.folder, changed=not rerun.error and not matches(rerun))
 
@@ -119,7 +132,7 @@ class Direction:
         return self._knob_set.recipe(self._set_back(knobs))
 
     def _request(self, purpose: Purpose, knobs: Knobs, goal: Position) -> TrialRequest:
-        stop_after = self.timeline.stop_after(goal)
+        stop_after = self.timeline.stop_after(goal, self.start_with(knobs))
         if purpose != "reverse" and not self._set_back(knobs):
             return TrialRequest(purpose, "candidate", (), stop_after)  # whichever way it was arrived at
         side: Side = "candidate" if self._toward == "baseline" else "baseline"
@@ -128,7 +141,9 @@ class Direction:
     def _reach_text(self, rerun: Rerun, goal: Position) -> str:
         reach = self.timeline.reach(rerun.record, goal)
         step = reach.position.step
-        if reach.end == "crashed":
+        if reach.crashed and rerun.stopped_early:
+            return f"did not restart, and was stopped before step {step}"
+        if reach.crashed:
             return f"ended in step {step}: {rerun.error or 'the script stopped before the recorded run did'}"
         if reach.end == "diverged":
             return f"differs from the {self._toward} at step {step}"
@@ -137,19 +152,20 @@ class Direction:
     def _record_reaching(self, knobs: Knobs, goal: Position) -> Record | None:
         """The search's own trial with these knobs, unless it was stopped too soon."""
         rerun = self.reruns.get(knobs)
-        if rerun and rerun.record and (not rerun.stopped_early or rerun.record.steps > goal.step):
+        if rerun and rerun.record and (not rerun.stopped_early or self._numbering.end_of(rerun.record) > goal.step):
             return rerun.record
         return self._runner.run(self._recipe(knobs), self._request("control", knobs, goal)).record
 
     def _disagreement(self, knobs: Knobs, first: Record, draw: int, goal: Position) -> Disagreement | None:
         def describe(rerun: Rerun) -> str:
-            if at := divergence_from(first, rerun.record):
+            if at := self._numbering.divergence(first, rerun.record):
                 return f"differs from its own rerun at step {at.step}"
             return rerun.error or "matches its own rerun"
 
         recipe = replace(self._recipe(knobs), draw=draw)
-        second = self._runner.run(recipe, self._request("control", knobs, goal), describe=describe, follow=first)
-        at = divergence_from(first, second.record)
+        request = self._request("control", knobs, goal)
+        second = self._runner.run(recipe, request, describe=describe, until=self._numbering.parts_from(first))
+        at = self._numbering.divergence(first, second.record)
         if at is None or second.record is None:
             return None
         sightings = read_sightings(second.folder)

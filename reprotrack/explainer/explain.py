@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Callable, Mapping
 
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.divergence import first_divergence
 from reprotrack.errors import ReprotrackError
 from reprotrack.explainer.attribution import change_of, untested
 from reprotrack.explainer.conclusion import Conclusion
+from reprotrack.explainer.restarts import in_order_of_trial
 from reprotrack.explainer.stages import Explainer
 from reprotrack.launch.recorded_command import unobserved
 from reprotrack.results.comparison import Comparison
@@ -46,8 +46,7 @@ def explain_records(
         return answer
     environ = unobserved(os.environ if environ is None else environ)
     with scratch_folder() as scratch:
-        differences = [difference.id for difference in (*comparison.suspects, *comparison.folded)]
-        knob_set = KnobSet(baseline, candidate, differences, scratch, environ)
+        knob_set = KnobSet(baseline, candidate, in_order_of_trial(comparison), scratch, environ)
         shields = usable_shields(knob_set.base.cwd, scratch, environ)
         if not confirm(propose(knob_set, environ, unshielded(shields), budget)):
             raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
@@ -68,7 +67,7 @@ def _without_trials(baseline: Record, candidate: Record, comparison: Comparison,
         )
         folders = shlex.join((str(baseline.folder), str(candidate.folder)))
         return Explanation("unexplained", summary, *names, fix=(f"reprotrack compare {folders} --resumed",))
-    first = first_divergence(baseline, candidate)  # unlike the comparison, trials count a restart's steps from 0
+    first = comparison.first_divergence
     if first is None:
         summary = f"There is no divergence to explain, yet the runs are not identical: {comparison.reason}."
         return Explanation("unexplained", summary, *names, fix=("record both runs to their end, at one level",))

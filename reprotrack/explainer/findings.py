@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from reprotrack.explainer.noise import Disagreement
+from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.operators import Traced
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.search import Knobs, SearchLog, SearchResult
@@ -18,6 +19,8 @@ from reprotrack.trials.launcher import Rerun
 @dataclass
 class Findings:
     """Filled in stage by stage, and true at every moment, since the trials can be cut short at any."""
+
+    numbering: Numbering
 
     # How much has to match, in the baseline's positions.
     common_end: Position  # of the steps that both runs have
@@ -53,3 +56,7 @@ class Findings:
         """None unless a trial with exactly these knobs ran and left a record."""
         rerun = self.reruns.get(set_back)
         return rerun.record if rerun else None
+
+    def start_with(self, set_back: Knobs) -> int:
+        """The step at which the trial with these knobs began."""
+        return self.numbering.start_of(self.record_with(set_back))

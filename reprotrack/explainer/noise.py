@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from reprotrack.diff.divergence import first_divergence
 from reprotrack.explainer.positions import Position
 from reprotrack.explainer.search import Knobs
 from reprotrack.explainer.timeline import Timeline
@@ -30,13 +29,6 @@ class Disagreement:
 
     def position_in(self, timeline: Timeline) -> Position:
         return timeline.locate(self.at, self.first)
-
-
-def divergence_from(first: Record, second: Record | None) -> Divergence | None:
-    """A trial that left no record shows no noise."""
-    if second is None:
-        return None
-    return first_divergence(first, second)
 
 
 def changed_seeds(first: Record, second: Record) -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from reprotrack.explainer.noise import Disagreement, changed_seeds, divergence_from
+from reprotrack.explainer.noise import Disagreement, changed_seeds
+from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.positions import NOWHERE, Position, Reach
 from reprotrack.explainer.search import Knobs, Search, SearchLog, SearchResult, Tier
 from reprotrack.explainer.timeline import Timeline
@@ -107,15 +108,20 @@ class RemedyOracle:
     def trial(self, knobs: Knobs, goal: Position) -> Reach:
         """Always to the horizon, since a pair that stopped sooner would have to be run again."""
         recipe = _remedied(self._recipe, knobs)
-        request = TrialRequest("remedy", self._noise.side, recipe.remedies, self._timeline.stop_after(self.horizon))
+        numbering = self._timeline.numbering
+        stop_after = self._timeline.stop_after(self.horizon, numbering.start_of(self._noise.first))
+        request = TrialRequest("remedy", self._noise.side, recipe.remedies, stop_after)
         one_draw, other_draw = self._noise.draws
         first = self._runner.run(replace(recipe, draw=one_draw), request).record
-        if first is None or first.steps <= self._noise.at.step:
+        if first is None or numbering.end_of(first) <= self._noise.at.step:
             return NOWHERE
         second = self._runner.run(
-            replace(recipe, draw=other_draw), request, describe=lambda rerun: _pair_text(first, rerun), follow=first
+            replace(recipe, draw=other_draw),
+            request,
+            describe=lambda rerun: _pair_text(numbering, first, rerun),
+            until=numbering.parts_from(first),
         )
-        if at := divergence_from(first, second.record):
+        if at := numbering.divergence(first, second.record):
             return Reach(self._timeline.locate(at, first), "diverged")
         if _agree(first, second):
             return Reach(Position.start_of(self.horizon.step + 1), "stopped")
@@ -198,8 +204,8 @@ def _agree(first: Record, second: Rerun) -> bool:
     return second.record is not None and second.record.hash == first.hash
 
 
-def _pair_text(first: Record, second: Rerun) -> str:
-    if at := divergence_from(first, second.record):
+def _pair_text(numbering: Numbering, first: Record, second: Rerun) -> str:
+    if at := numbering.divergence(first, second.record):
         return f"differs from its own rerun at step {at.step}"
     if _agree(first, second):
         return "matches its own rerun"

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.divergence import first_divergence
 from reprotrack.explainer.direction import Direction
 from reprotrack.explainer.findings import Findings
 from reprotrack.explainer.noise import Disagreement, changed_seeds
+from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.operators import Replay, Replayed, Traced, find_operator
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.remedies import RemedyOracle, describe_noise
+from reprotrack.explainer.restarts import restart_facts
 from reprotrack.explainer.search import NO_KNOBS, Knobs, Search, SearchLog, SearchResult, Tier
 from reprotrack.explainer.timeline import Timeline
 from reprotrack.observed.trial.orders import TraceOptions
@@ -58,8 +59,9 @@ class Explainer:
         self._knob_set = knob_set
         self._runner = runner
         self._baseline, self._candidate = knob_set.baseline, knob_set.candidate
-        baselines = Timeline(self._baseline, self._candidate)
-        self._candidates = Timeline(self._candidate, self._baseline)
+        self._numbering = Numbering(self._baseline, self._candidate, comparison.resume.step if comparison.resume else 0)
+        baselines = Timeline(self._baseline, self._candidate, self._numbering)
+        self._candidates = Timeline(self._candidate, self._baseline, self._numbering)
 
         self._first_step = Position.end_of(baselines.first.step)
         self._end = baselines.end
@@ -73,6 +75,7 @@ class Explainer:
         self._forward = Direction(runner, knob_set, baselines, self._limit, tiers=self._tiers)
         self._control = Direction(runner, knob_set, self._candidates, self._end, start=NO_KNOBS)
         self._findings = Findings(
+            numbering=self._numbering,
             common_end=baselines.end,
             end=self._end,
             whole_seconds=whole_seconds,
@@ -258,7 +261,7 @@ class Explainer:
             return "nondeterministic"
         findings.noise = findings.noise or direction.noise
         if reverse.complete:
-            findings.reverse = reverse
+            findings.reverse = self._without_the_restart(reverse, direction)
             return None
         reach = log.reaches[forward.knobs]
         if not reach.passes(parting):
@@ -266,11 +269,19 @@ class Explainer:
         findings.notes.append(f"From step {reach.position.step} on, no rerun reproduces the candidate's record.")
         return None
 
+    def _without_the_restart(self, reverse: SearchResult, direction: Direction) -> SearchResult:
+        """A trial that begins afresh has the causes act in steps that the candidate never ran. That is no partner."""
+        restart = self._numbering.restart
+        restarting = {name for name in reverse.without if direction.start_with(reverse.knobs - {name}) != restart}
+        without = {name: reach for name, reach in reverse.without.items() if name not in restarting}
+        return replace(reverse, knobs=reverse.knobs - restarting, without=without)
+
     def _knobs_of_a_whole_baseline(self, matching: Record) -> list[str]:
-        """Forced knobs stay out: they would override the root whose effect is being tested."""
+        """Forced knobs stay out: they would override the root whose effect is being tested. A restart stays too."""
+        left_out = {*self._findings.search.breaking, *restart_facts(self._comparison)}
         names = []
         for name, knob in self._knob_set.knobs.items():
-            if knob.depth == Depth.FORCED or name in self._findings.search.breaking:
+            if knob.depth == Depth.FORCED or name in left_out:
                 continue
             if knob.depth == Depth.ROOT or not self._knob_set.shows_baseline(name, matching):
                 names.append(name)
@@ -321,7 +332,7 @@ class Explainer:
             direction, knobs = trials[side]
             return direction.replay(knobs, self._first_step, options)
 
-        at = first_divergence(self._baseline, self._candidate)
+        at = self._comparison.first_divergence
         assert at
         traced = self._find_operator(at, replay)
         self._findings.traced = traced
@@ -334,9 +345,12 @@ class Explainer:
     def _trace_noise(self, noise: Disagreement) -> None:
         """The two sides are the two draws that disagreed."""
         draws = dict(zip(("baseline", "candidate"), noise.draws, strict=True))
-        request = TrialRequest("operator", noise.side, (), self._candidates.stop_after(Position.end_of(noise.at.step)))
+        start = self._numbering.start_of(noise.first)
+        stop_after = self._candidates.stop_after(Position.end_of(noise.at.step), start)
+        request = TrialRequest("operator", noise.side, (), stop_after)
 
         def replay(side: Side, options: TraceOptions) -> Replayed:
+            options = replace(options, step=options.step - start)
             recipe = replace(self._knob_set.recipe(noise.set_back), trace=options, draw=draws[side])
             rerun = self._runner.run(recipe, request, describe=lambda rerun: rerun.error or "traced")
             return Replayed(side, rerun.folder)

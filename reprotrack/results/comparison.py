@@ -13,6 +13,7 @@ from reprotrack.schema.trace_format import split_key
 
 Verdict = Literal["identical", "within_tolerance", "diverged", "inconclusive"]
 Side = Literal["baseline", "candidate"]
+LostState = Literal["generator", "optimizer", "scheduler", "learning rate", "data order", "buffers"]
 
 # The worst verdict comes first. Only a row of a table can be unreadable.
 EXIT_CODES = {"diverged": 1, "unreadable": 2, "inconclusive": 3, "within_tolerance": 0, "identical": 0}
@@ -157,7 +158,7 @@ class ReplicaMismatch:
 class Unrestored:
     """State that a restarted run did not take over from its checkpoint."""
 
-    state: Literal["generator", "optimizer", "scheduler", "data order", "buffers"]
+    state: LostState
     reason: str
 
 
@@ -200,7 +201,7 @@ class Comparison:
     @property
     def explainable(self) -> bool:
         """Whether `explain` is the next thing to try."""
-        return self.verdict == "diverged" and not self.of_arrays and not self.resume
+        return self.verdict == "diverged" and not self.of_arrays and not (self.resume and self.resume.not_restored)
 
     @property
     def exit_code(self) -> int:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from reprotrack.diff.divergence import first_divergence
 from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.facts.redact import redact_text
 from reprotrack.facts.restore import restore_command, restore_text
@@ -31,6 +30,8 @@ _LEAST_PATIENCE = 300.0
 _SEARCHED_LINES = 200  # of a failed trial's output, for its error
 _ERROR_LENGTH = 400
 
+Until = Callable[[Record], bool]  # whether a running trial, by its record so far, has shown enough
+
 
 @dataclass(frozen=True)
 class Rerun:
@@ -45,7 +46,7 @@ class Rerun:
 
 
 class Launcher(Protocol):
-    def launch(self, recipe: Recipe, trial: Trial, follow: Record | None, seconds_left: float) -> Rerun:
+    def launch(self, recipe: Recipe, trial: Trial, until: Until | None, seconds_left: float) -> Rerun:
         """A failure of the script is no error here: the Rerun tells it."""
 
     def change_shield(self, error: str) -> bool:
@@ -77,7 +78,7 @@ class TrialLauncher:
         del self._shields[0]
         return True
 
-    def launch(self, recipe: Recipe, trial: Trial, follow: Record | None, seconds_left: float) -> Rerun:
+    def launch(self, recipe: Recipe, trial: Trial, until: Until | None, seconds_left: float) -> Rerun:
         folder = self._scratch / str(trial.number)
         shared, log = shared_folder(folder), folder / "log"
         try:
@@ -87,7 +88,7 @@ class TrialLauncher:
             return Rerun(None, shared, f"{enter.NOT_RAISED}: {error}", refused=True)
         try:
             launch = self._prepare_launch(recipe, trial, shield, shared)
-            with log.open("wb") as output, _stopping_at_divergence(shared, follow):
+            with log.open("wb") as output, _stopping(shared, until):
                 info = launch.run_contained(output, min(self._patience, seconds_left))
         except (ReprotrackError, OSError, ValueError) as error:
             swallowed(error)
@@ -158,9 +159,8 @@ def _failure(info: RunInfo, log: Path) -> str:
 
 
 @contextmanager
-def _stopping_at_divergence(shared: Path, follow: Record | None) -> Iterator[None]:
-    """Ranks would not all stop at the same step, so only a single process is stopped."""
-    if follow is None or len(follow.traces) > 1:
+def _stopping(shared: Path, until: Until | None) -> Iterator[None]:
+    if until is None:
         yield
         return
     done = threading.Event()
@@ -170,7 +170,7 @@ def _stopping_at_divergence(shared: Path, follow: Record | None) -> Iterator[Non
         # Each look reads the whole trace, so the looks get rarer as it grows.
         while not done.wait(max(0.5, (time.monotonic() - started) / 10)):
             with swallowing(ReprotrackError, OSError):
-                if first_divergence(follow, open_record(shared / "run")):
+                if until(open_record(shared / "run")):
                     (shared / STOP_FILE).touch()
                     return
 

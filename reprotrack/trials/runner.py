@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from reprotrack.report.wording import count
 from reprotrack.results.comparison import Side
 from reprotrack.results.trial import Budget, Purpose, Trial
-from reprotrack.schema.record import Record
-from reprotrack.trials.launcher import Launcher, Rerun
+from reprotrack.trials.launcher import Launcher, Rerun, Until
 from reprotrack.trials.recipe import Recipe
 
 
@@ -50,9 +49,9 @@ class TrialRunner:
         request: TrialRequest,
         *,
         describe: Callable[[Rerun], str] = lambda rerun: rerun.error or "ran",
-        follow: Record | None = None,
+        until: Until | None = None,
     ) -> Rerun:
-        """Raises OutOfBudget. `describe` words the result. The trial stops once it is seen to differ from `follow`."""
+        """Raises OutOfBudget. `describe` words the result. The trial is stopped once `until` holds."""
         if len(self.trials) >= self._budget.trials:
             raise OutOfBudget(f"the budget of {count(self._budget.trials, 'trial')} is spent")
         self._check_time()
@@ -62,7 +61,7 @@ class TrialRunner:
         started = time.monotonic()
         result = "stopped before it ended"
         try:
-            rerun = self.launcher.launch(recipe, trial, follow, self.seconds_left)
+            rerun = self.launcher.launch(recipe, trial, until, self.seconds_left)
             if rerun.error:
                 self._check_time()  # a trial that our deadline ended says nothing about the script
             if rerun.refused and rerun.error not in self.refusals:

@@ -94,7 +94,7 @@ def test_explain_finds_no_cause_in_a_faithful_restart(runs):
 
 def test_explain_names_the_state_that_a_restart_lost(runs):
     found = explain_records(runs("whole"), runs("optimizer"), confirm=lambda proposal: True, budget=Budget(trials=0))
-    assert found.fix[-1] == "to resume exactly, save and restore: optimizer"
+    assert "By the records, the restart lost: optimizer (Adam began with no state)." in found.notes
 
 
 def test_swapped_runs_get_a_hint(runs):

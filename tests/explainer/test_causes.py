@@ -275,7 +275,7 @@ def test_the_baselines_interpreter_is_used_while_it_exists():
     run("b", "--shown", "2", command=[new, "train.py"])
     found = explain()
     assert causes(found) == {"python.executable"}
-    assert found.fix == (f"run with {old}", "pip install gainlib==1.5")
+    assert found.fix == (f"run with {old}", "pip install gainlib==1.5   (not tried)")
 
     shutil.rmtree("old")
     found = explain()

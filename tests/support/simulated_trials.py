@@ -1,6 +1,7 @@
 """Explains runs of a made-up program. The records, knobs and decisions are real; only no process is started.
 
-A program is a function of a Run and a step. It returns the step's value or a tuple of values, or raises Crash.
+A program is a function of a Run and a step. It returns the step's value, a tuple of values or a dict of values by
+phase, or raises Crash.
 """
 
 import os
@@ -12,6 +13,7 @@ import numpy as np
 
 from reprotrack.diff.compare import compare_records
 from reprotrack.explainer.conclusion import Conclusion
+from reprotrack.explainer.restarts import in_order_of_trial
 from reprotrack.explainer.stages import Explainer
 from reprotrack.results.comparison import Suspect
 from reprotrack.results.trial import DEFAULT_BUDGET
@@ -40,14 +42,19 @@ class Run:
         return float(self.facts.get(f"env.{variable}", 0))
 
 
+def entries_of(values):
+    if isinstance(values, dict):
+        return [(Site(phase, "weight"), np.float64(value)) for phase, value in values.items()]
+    return [(Site("watch", f"value{number}"), value) for number, value in enumerate(np.atleast_1d(np.float64(values)))]
+
+
 def record_of(folder, program, run, stop_after=None):
-    """Returns the record and the error. The variable STEPS sets the length, which is 10 otherwise."""
+    """Returns the record and the error. The steps run from the variable RESUME, or 0, to STEPS, or 10."""
     steps, error, info = [], "", {}
     try:
-        for step in range(int(run["STEPS"]) or 10):
-            values = np.atleast_1d(np.float64(program(run, step)))
-            steps.append([(Site("watch", f"value{number}"), value) for number, value in enumerate(values)])
-            if step == stop_after:
+        for step in range(int(run["RESUME"]), int(run["STEPS"]) or 10):
+            steps.append(entries_of(program(run, step)))
+            if len(steps) - 1 == stop_after:
                 info["notes"] = (Note("stopped-early", "it was stopped", gap=True),)
                 break
     except Crash as crash:
@@ -62,7 +69,7 @@ class SimulatedLauncher:
         self._program = program
         self._machine = machine
 
-    def launch(self, recipe, trial, follow, seconds_left):
+    def launch(self, recipe, trial, until, seconds_left):
         variables = {f"env.{name}": value for name, value in recipe.variables.items() if value is not None}
         run = Run({**self._machine, **variables}, recipe.draw, recipe.remedies, is_trial=True)
         folder = self._scratch / str(trial.number)
@@ -88,7 +95,7 @@ def explain_simulated(program, baseline, candidate, *, folded=(), here=None, bud
         suspects=tuple(fact for fact in differences if fact.id not in folded),
         folded=tuple(fact for fact in differences if fact.id in folded),
     )
-    knob_set = KnobSet(old, new, [fact.id for fact in comparison.suspects + comparison.folded], scratch, {})
+    knob_set = KnobSet(old, new, in_order_of_trial(comparison), scratch, {})
     machine = {name: value for name, value in candidate.items() if not name.startswith("env.")} | (here or {})
     runner = TrialRunner(SimulatedLauncher(scratch, program, machine), budget)
     findings = Explainer(comparison, knob_set, runner, budget.steps).run(operators=False)

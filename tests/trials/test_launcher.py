@@ -5,6 +5,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from reprotrack.explainer.numbering import Numbering
 from reprotrack.results.trial import Trial
 from reprotrack.trials.launcher import TrialLauncher
 from reprotrack.trials.recipe import Recipe
@@ -18,10 +19,10 @@ WHOLE = Trial(1, "search", "candidate", (), None, "")
 def launch(tmp_path):
     """Reruns a record with further arguments, and with changes to its recipe."""
 
-    def launch(record, *arguments, patience=600, follow=None, **changes):
+    def launch(record, *arguments, patience=600, until=None, **changes):
         recipe = replace(Recipe((*record.info.command, *arguments), os.getcwd()), **changes)
         launcher = TrialLauncher(tmp_path / "scratch", record.info, ["python"], surroundings(), patience)
-        return launcher.launch(recipe, WHOLE, follow, seconds_left=600)
+        return launcher.launch(recipe, WHOLE, until, seconds_left=600)
 
     return launch
 
@@ -29,7 +30,7 @@ def launch(tmp_path):
 def test_a_whole_trial_is_stopped_once_it_is_seen_to_diverge(launch):
     script("import time", steps=2000, each="args.rate == '2' and time.sleep(0.1)")
     record = run("a")
-    rerun = launch(record, "--rate", "2", follow=record)
+    rerun = launch(record, "--rate", "2", until=Numbering(record, record).parts_from(record))
     assert (rerun.stopped_early, rerun.error) == (True, "")
     assert rerun.record.steps < 2000
 
