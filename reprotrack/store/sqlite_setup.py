@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from reprotrack.cache import cache_folder
 from reprotrack.errors import swallowing
 from reprotrack.observed import mlflow_compat
 from reprotrack.store.location import sqlite_uri
@@ -56,7 +57,7 @@ def _write_empty_store(target: Path) -> None:
     """MLflow's migrations take seconds, so their result is cached for each version."""
     from mlflow import __version__
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "reprotrack")
+    cache = cache_folder()
     template = cache / f"empty-mlflow-{__version__}.db"
     if not _is_whole(template):
         with creation_lock():

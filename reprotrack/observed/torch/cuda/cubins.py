@@ -14,6 +14,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
+from reprotrack.cache import cache_folder
 from reprotrack.errors import swallowed, swallowing
 from reprotrack.schema.sealed import write_atomically
 from reprotrack.text import last_lines
@@ -27,10 +28,9 @@ class NoKernels(Exception):
 
 
 def _cache_path(source: Path, architecture: str) -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # The interpreter stands for its CUDA version: a cubin from a newer toolkit may not load on this driver.
     key = xxh3_64_hexdigest(source.read_bytes() + os.fsencode(sys.prefix))
-    return Path(root, "reprotrack", f"{source.stem}-sm{architecture}-{key}.cubin")
+    return cache_folder() / f"{source.stem}-sm{architecture}-{key}.cubin"
 
 
 def _has_cupy() -> bool:
