@@ -58,7 +58,10 @@ def is_credential_file(path: str) -> bool:
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # of snake_case, camelCase or UPPER_CASE
 _ALWAYS = ("password", "passwd", "passphrase", "secret", "apikey", "accesskey", "secretkey", "privatekey", "authtoken")
 _WHEN_LAST = {"token", "credential", "credentials", "auth", "authorization", "cookie", "webhook", "secrets", "pat"}
-_ABOUT_A_SECRET = {"file", "path", "dir", "name", "env", "var", "length", "len", "type", "sock", "prompt", "field"}
+_ABOUT_A_SECRET = {
+    *("file", "path", "dir", "name", "env", "var", "length", "len", "type", "sock", "prompt", "field", "column"),
+    *("size", "dim", "bits", "count", "budget", "limit", "rate", "ratio", "prob", "weight", "mode", "format"),
+}
 # The words that make a secret of the "key", "keys", "tokens" or "pass" after them.
 _BEFORE_KEY = re.compile(
     r"api|access|private|licen[cs]e|auth|signing|encryption|account|app|client|ssh|master|subscription|service|"
@@ -71,6 +74,14 @@ _BEFORE_MODEL_TOKEN = re.compile(
     r"pad|padding|eos|bos|eot|eod|sos|unk|unknown|sep|cls|class|mask|start|end|stop|special|per|next|last|first|max|"
     r"min|num|blank|oov|image|video|audio|text|word|prefix|suffix|placeholder|delimiter|register|to|input|output"
 )
+# With one of these anywhere in its name, any other token is a credential, however plain its value is.
+_OF_A_CREDENTIAL = re.compile(
+    rf"{_BEFORE_KEY.pattern}|bearer|refresh|oauth|jwt|csrf|security|login|user|admin|my|personal|id|bot|ci|job|server|"
+    r"read|write|push|upload|hub|huggingface|face|git|github|gh|gitlab|slack|telegram|discord|mlflow|tracking|"
+    r"databricks|clearml|vault|pypi|npm|docker|registry|db|jupyter|ngrok|replicate|google|gcp|secrets|credentials?"
+)
+# A service makes its tokens up, so they are neither a few words, nor marks such as ######.
+_OF_A_LANGUAGE = re.compile(r"(?!.*(?i:secret|passw|token))(?:[^\W\d_][^\W\dA-Z_]{0,13}(?: |$)){1,4}|\W{1,16}")
 _NEVER_SECRET = re.compile(
     r"""
     | true|false|yes|no|on|off|none|null|~|\?\?\?               # nothing, or a switch
@@ -115,9 +126,17 @@ def is_secret(name: str, value: str, *, variable: bool = False) -> bool:
         return bool(_BEFORE_KEY.fullmatch(before)) or (variable and len(value) >= 8) or looks_random(value)
     if last == "token" and _BEFORE_MODEL_TOKEN.fullmatch(before):
         return False
+    if last == "token" and not variable and _OF_A_LANGUAGE.fullmatch(value) and not _names_a_credential(name):
+        return False
     if last in _WHEN_LAST or "secrets" in words or (variable and not _WHEN_LAST.isdisjoint(words)):
         return len(value) >= 6
     return (before, last) == ("webhook", "url") or ("key" in words and looks_random(value))
+
+
+def _names_a_credential(token_name: str) -> bool:
+    """`token` and `hub_token` do, and `initializer_token` does not."""
+    stands_alone = len(_WORD.findall(token_name.rpartition(".")[2])) == 1
+    return stands_alone or any(_OF_A_CREDENTIAL.fullmatch(word.lower()) for word in _WORD.findall(token_name))
 
 
 # Secrets that their shape tells

@@ -94,11 +94,21 @@ def test_a_secret_in_code_is_removed_and_the_code_still_compiles(code):
         "keys: [input_ids, attention_mask]\nspecial_tokens:\n  - endoftext\nauth:\n  method: anonymous\n",
         'auth:\n  "method": 1\nenv:\n  - name: TOKENIZER\n    value: bert-base\ndocker run -u 1000:1000 image',
         "ssh://git@example.org/repo.git http://localhost:5000/a@b",
+        "train.py --initializer_token sculpture --stop-token '######' --secret_bits 100000",
         "model=sk-learn-random-forest-2024 loader=hf_wikitext_103_raw_v1",
     ],
 )
 def test_innocent_text_stays(text):
     assert redact_text(text) == text
+
+
+@pytest.mark.parametrize("option", ["--token", "--hub_token", "--slack-bot-token", "--wandb.token"])
+def test_a_plain_word_is_hidden_where_the_name_is_a_credentials(option):
+    assert "sculpture" not in redact_command(["train.py", option, "sculpture"])
+
+
+def test_a_made_up_value_is_hidden_under_any_name_of_a_token():
+    assert SECRET not in redact_command(["train.py", "--initializer_token", SECRET])
 
 
 def test_innocent_code_stays():
