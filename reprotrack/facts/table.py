@@ -8,7 +8,8 @@ A record stores only a fact's id and value. Everything that is known about it in
 3. What the two runs recorded refines it: a variable that nobody read is harmless, whatever its name.
 
 `environment_hash` is stored in MLflow and leaves out the harmless facts. So which environment facts are harmless must
-not change, or equal environments would get different hashes.
+not change, or equal environments would get different hashes. It also leaves out the facts of later editions: a row
+that is added after a release names the next `EDITION`, so that a record from before is not blamed for lacking it.
 
 The observed process imports this module, so it needs only the standard library and xxhash, and compiles no pattern
 until one is used.
@@ -27,6 +28,9 @@ from typing import Literal
 from xxhash import xxh3_64_hexdigest
 
 from reprotrack.schema.facts import Category, Fact
+
+EDITION = 2  # of the set of facts that a run records
+EDITION_FACT = "facts.edition"  # the first edition has none
 
 KnobType = Literal[
     "argument", "hydra", "variable", "setting", "import-order", "file", "module", "listing", "interpreter"
@@ -68,6 +72,7 @@ class Kind:
     acts_through: str | None = None  # how the ids of the facts begin that show its effect
     echo: bool = False  # it usually follows from another fact, which is then the one to report
     harmless: bool = False  # folded away. Judged by name, so one with a knob is still worth a last trial
+    edition: int = 1  # the first that records it
 
 
 _environment = partial(Kind, "environment")
@@ -77,6 +82,7 @@ _variable = partial(_environment, knob="variable")
 _cpu_variable = partial(_cpu_kernels, knob="variable")
 _gpu_variable = partial(_gpu_kernels, knob="variable")
 _setting = partial(_environment, roles=Role.KERNEL, knob="setting", echo=True)
+_later_setting = partial(_setting, edition=2)
 _argument = partial(Kind, "config", knob="argument")
 _observed = partial(Kind, "config", echo=True)
 
@@ -162,12 +168,30 @@ _FACTS: dict[str, Kind] = {
     "import.order": _environment(
         "decides which libraries and defaults win", 0.4, Role.KERNEL | Role.DTYPE, knob="import-order"
     ),
+    "edited.*": Kind("code", "is an installed file that is not as its package shipped it", 0.9, knob="file", edition=2),
     "git.*": Kind("code", "describes the checkout; the files that ran are facts of their own", 0.02, harmless=True),
     "file.*": Kind("data", "was read by the script", 0.8, knob="file"),
     "listing.*": Kind("data", "is a folder that the script listed", 0.6, Role.DATA, knob="listing"),
+    "modified.*": Kind(
+        "data", "is the time of a file that was only sampled: it was edited, or merely copied", 0.01, edition=2
+    ),
     "files.written": Kind("data", "are the run's outputs", 0.0, harmless=True),
     "files.*": Kind("data", "sums up the files past the limit", 0.3, Role.DATA, echo=True),
     # Settings of torch
+    "backend.quantized.engine": _later_setting("selects the kernels of quantised layers", 0.8, device="cpu"),
+    "backend.cpu_fp16_reduction": _later_setting("lets the CPU sum float16 in float16", 0.7, device="cpu"),
+    "backend.autocast_cache": _later_setting("decides in which precision a weight's gradients are summed", 0.4),
+    "backend.cudnn.benchmark_limit backend.cudnn.depthwise_kernel backend.miopen.*": _later_setting(
+        "steers the choice of a convolution's algorithm", 0.6, device="cuda", layers=("conv",)
+    ),
+    "backend.cublas.sm_carveout": _later_setting("steers how cuBLAS sums", 0.6, device="cuda"),
+    "backend.sdp.priority backend.sdp.overrideable": _later_setting("selects the attention kernel", 0.6),
+    "backend.sdp.fa3": _later_setting("selects the attention kernel", 0.8, device="cuda"),
+    "backend.opt_einsum_strategy": _later_setting("decides the order of an einsum's products", 0.4),
+    "backend.jit.*": _later_setting("decides what TorchScript fuses", 0.4),
+    "backend.overwrite_params": _later_setting(
+        "decides whether converting a model replaces its parameters", 0.4, roles=Role.OPTIMIZER
+    ),
     "backend.default_dtype": _setting("is the dtype of new tensors", 0.9, roles=Role.DTYPE),
     "backend.autocast.cpu": _environment(
         "lowers the precision of operations", 0.9, Role.DTYPE, device="cpu", echo=True
@@ -231,6 +255,8 @@ _FACTS: dict[str, Kind] = {
     "observed.device": _observed("are the devices that the recorder saw", 0.5, Role.KERNEL | Role.SEED),
     "observed.modules": _observed("are the classes of the modules that ran", 0.5, Role.MODEL),
     "observed.*": _observed("is what the recorder saw", 0.5),
+    "unseen.*": _environment("names a source of input that is not recorded", 0.0, harmless=True, edition=2),
+    EDITION_FACT: _environment("says which facts were recorded", 0.0, harmless=True, edition=2),
     "unread.*": _environment("says which facts could not be read", 0.0, harmless=True),
 }
 _UNLISTED = _environment("is a fact that this version does not know", 0.3)
@@ -289,6 +315,8 @@ def describe(fact_id: str, *sides: Fact | None) -> Kind:
         # The script may do anything with it, on any device.
         kind = replace(kind, device=None, layers=())
 
+    if all(fact.detail.get("opened") == "no" for fact in facts):
+        return replace(kind, about="was looked up, and not opened", prior=0.1 if one_sided else 0.5, edition=2)
     if _is_echo(family, facts, one_sided):
         return replace(kind, echo=True, prior=kind.prior / 2)
     if one_sided:
@@ -300,6 +328,13 @@ def environment_hash(facts: Mapping[str, Fact] | Iterable[Fact]) -> str:
     """Of the environment facts that can matter: equal for two runs of one set-up, on any host."""
     rows = [(fact.id, fact.value, fact.changes) for fact in _sorted(facts) if _is_hashed(fact)]
     return xxh3_64_hexdigest(ascii(rows).encode())
+
+
+def edition_of(facts: Mapping[str, Fact]) -> int:
+    fact = facts.get(EDITION_FACT)
+    if fact is None or not re.fullmatch(r"[0-9]{1,4}", fact.value or ""):
+        return 1
+    return int(fact.value or "")
 
 
 def key_facts(facts: Mapping[str, Fact] | Iterable[Fact]) -> list[Fact]:
@@ -323,6 +358,8 @@ def _row(fact_id: str) -> Kind:
 def _by_id(fact_id: str) -> Kind:
     kind = _row(fact_id)
     family, _, name = fact_id.partition(".")
+    if fact_id.startswith("observed.inner."):
+        return replace(kind, edition=_row(fact_id.replace("observed.inner.", "backend.")).edition)
     if fact_id.startswith("observed.env."):
         return replace(_by_id(name), about=kind.about, knob=None, acts_through=None, echo=True)
     if family in ("arg", "config", "launcher") or kind is _FACTS["env.*"]:
@@ -373,6 +410,8 @@ def _of_one_run(kind: Kind, family: str, fact: Fact) -> Kind:
     one_of_many = fact.detail.get("one_of_many")
     if family == "package":
         return replace(kind, echo=True, prior=0.05)
+    if "unlisted" in fact.detail:
+        return replace(kind, about="is an installed module that no package lists", prior=0.1)
     if one_of_many == "past the limit":
         return replace(kind, about="is one of more files than are recorded one by one", prior=0.02, harmless=True)
     if one_of_many:
@@ -385,11 +424,12 @@ def _of_one_run(kind: Kind, family: str, fact: Fact) -> Kind:
 def _is_hashed(fact: Fact) -> bool:
     if fact.category != "environment":
         return False
-    return not describe(fact.id, fact).harmless
+    kind = describe(fact.id, fact)
+    return not kind.harmless and kind.edition == 1
 
 
 def _is_key_fact(fact: Fact) -> bool:
-    if fact.detail.get("read_by") in ("library", "nobody") or fact.detail.get("one_of_many"):
+    if fact.detail.get("read_by") in ("library", "nobody") or fact.detail.keys() & {"one_of_many", "opened"}:
         return False
     return _compiled(_KEY_FACTS).match(fact.id) is not None
 

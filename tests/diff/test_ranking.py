@@ -108,7 +108,8 @@ def records(runs, changes, same=None, **options):
     for side, steps in enumerate(runs):
         given = {"observed.device": "cpu", **(same or {})}
         given |= {name: pair[side] for name, pair in changes.items() if pair[side] is not None}
-        files = {name: given.pop(name) for name in list(given) if name.startswith(("code.", "file."))}
+        contents = [name for name in given if name.startswith(("code.", "file.")) and not isinstance(given[name], Fact)]
+        files = {name: given.pop(name) for name in contents}
         yield opened(steps, [fact(name, value) for name, value in given.items()], files, **options)
 
 
@@ -127,8 +128,8 @@ def edited(name, before, after):
     return found
 
 
-def case(runs, name, pair, score, reason, same=None, **options):
-    return pytest.param(runs, {name: pair}, same, options, score, reason, id=f"{name}: {reason}")
+def case(runs, name, pair, score, reason, same=None, beside=None, **options):
+    return pytest.param(runs, {name: pair, **(beside or {})}, same, options, score, reason, id=f"{name}: {reason}")
 
 
 GROSS = parting_at(INNER)
@@ -141,6 +142,8 @@ RATES = with_sites(parting_at(PARAMETER), RATE, np.float64(0.1), np.float64(0.25
 NO_GRADIENTS = [[entry for entry in entries if entry[0] != GRADIENT] for entries in training()]
 AB = ("a", "b")
 UNREAD = Fact("", "config", None, "it could not be printed")
+TAGGED = tuple(Fact("", "code", "1f", detail={"tag": f"key:{mac}"}) for mac in AB)
+LOOKED_UP = tuple(Fact("", "data", value, detail={"opened": "no"}) for value in AB)
 RATES_DIFFER = "the learning rate is 0.1 → 0.25 at this step"
 BY_ROUNDING = "the difference is the size of rounding"
 SPLITS = "sets how sums are split among threads"
@@ -152,6 +155,7 @@ CASES = [
     case(GROSS, "backend.nnpack", switched_at(2), 0, "it differs only from step 2 on"),
     case(GROSS, "code.a.py", ("f()\n", "\ufeff# Why.\r\nf( )\r\n"), 0, "only comments or layout changed"),
     case(GROSS, "file.c.yaml", ("a: 1\n", "a:  1  # why\n"), 0, "its keys and values are the same"),
+    case(GROSS, "modified.a.csv", AB, 0, "the file's samples differ too", beside={"file.a.csv": AB}),
     case(restarted(), "file.last.ckpt", (None, "weights"), 0, "it comes with a restart from a checkpoint"),
     case(LATE, "backend.nnpack", switched_at(4), 0.7 * 20, "selects the CPU's kernels; it changed at step 4"),
     case(RATES, "arg.lr", ("0.1", "0.25"), 0.7 * 10 * 5, "these are the learning rates in the trace"),
@@ -220,6 +224,15 @@ CASES = [
         "one run has sites that the other lacks",
     ),
     case(GROSS, "arg.clip", ("1", UNREAD), 0.7 * 0.2, "one run could not tell its value, so it may be equal"),
+    case(
+        GROSS,
+        "file.cache.csv",
+        AB,
+        0.8 * 0.2,
+        "it may be a cache of a changed file that the script only looked up; 1 of its 1 lines changed, first line 1",
+        beside={"file.rows.csv": LOOKED_UP},
+    ),
+    case(GROSS, "code.loss.py", TAGGED, 0.6 * 0.1, "only text that was hidden as a secret changed"),
     case(GROSS, "code.loss.py", ('"A."\nf()', '"B."\nf()'), 0.6 * 0.1, "only docstrings, comments or layout changed"),
     case(
         parting_at(GRADIENT, nudged),
@@ -255,7 +268,8 @@ CASES = [
 @pytest.mark.parametrize(("runs", "changes", "same", "options", "score", "reason"), CASES)
 def test_a_rule_gives_its_factor_and_its_reason(runs, changes, same, options, score, reason):
     result = ranked(runs, changes, same, **options)
-    (found,) = result.suspects + result.folded
+    found, *others = sorted(result.suspects + result.folded, key=lambda suspect: suspect.id != next(iter(changes)))
+    assert len(others) == len(changes) - 1
     assert (found.score, found.reason) == (pytest.approx(score), reason)
     assert bool(result.folded) == (score == 0)
 

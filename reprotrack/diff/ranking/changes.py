@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 
+from reprotrack.diff.ranking.comparable import comparable_facts
 from reprotrack.diff.ranking.contents import FileEdit, KeyChange
 from reprotrack.diff.ranking.roles import roles_in
 from reprotrack.facts.table import Kind, Role, describe, is_listed_variable
@@ -67,7 +68,7 @@ class FactChange:
     @cached_property
     def numbers(self) -> tuple[list[float], list[float]]:
         """Those written in each value. The value of a file is a hash, and has none."""
-        if self.family in ("code", "file"):
+        if self.family in ("code", "file", "edited", "modified"):
             return [], []
         return _numbers_in(self.values[0]), _numbers_in(self.values[1])
 
@@ -98,8 +99,7 @@ class FactChange:
 def find_changes(baseline: Record, candidate: Record) -> list[FactChange]:
     """In order of their ids."""
     changes = []
-    for fact_id in sorted(baseline.facts.keys() | candidate.facts.keys()):
-        old, new = baseline.facts.get(fact_id), candidate.facts.get(fact_id)
+    for fact_id, old, new in comparable_facts(baseline, candidate):
         since = _first_differing_step(old, new)
         if since is None:
             continue
@@ -152,7 +152,7 @@ def _edit(fact_id: str, path: str, baseline: Record, candidate: Record) -> FileE
     if old is None or new is None:
         return None
     before, after = baseline.kept_file(old), candidate.kept_file(new)
-    if before is None or after is None:
+    if before is None or after is None or before == after:  # equal copies differ only where text was hidden
         return None
     quotable = all(fact.detail["kept"].startswith(f"{SHARED_FILES}/") for fact in (old, new))
     return FileEdit(path, before, after, quotable)

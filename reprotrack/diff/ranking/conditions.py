@@ -6,6 +6,7 @@ from collections.abc import Callable
 from math import isclose
 
 from reprotrack.diff.ranking.changes import FactChange
+from reprotrack.diff.ranking.comparable import OTHER_HIDDEN_TEXT
 from reprotrack.diff.ranking.evidence import Evidence
 from reprotrack.diff.ranking.roles import words_in
 from reprotrack.facts.table import Role
@@ -92,7 +93,7 @@ def comes_with_a_restart(change: FactChange, evidence: Evidence) -> bool:
 
 
 def only_comments(change: FactChange, evidence: Evidence) -> bool:
-    return change.family == "code" and change.edit is not None and change.edit.same_python()
+    return change.family in ("code", "edited") and change.edit is not None and change.edit.same_python()
 
 
 def only_docstrings(change: FactChange, evidence: Evidence) -> bool:
@@ -102,6 +103,28 @@ def only_docstrings(change: FactChange, evidence: Evidence) -> bool:
 
 def same_keys_and_values(change: FactChange, evidence: Evidence) -> bool:
     return change.edit is not None and change.edit.same_config
+
+
+def only_hidden_text(change: FactChange, evidence: Evidence) -> bool:
+    """In a source or a config that is usually a secret, whereas in a corpus it is usually data."""
+    return change.kind.category != "data" and (change.values[1] or "").endswith(OTHER_HIDDEN_TEXT)
+
+
+def may_be_a_cache(change: FactChange, evidence: Evidence) -> bool:
+    """It is data, or one run alone read it, while a data file differs that was only looked up."""
+    if not evidence.changed_unopened or change.id in evidence.changed_unopened:
+        return False
+    if None in change.values:
+        return change.family in ("file", "listing")
+    return change.family == "file" and change.kind.category == "data"
+
+
+def repeats_the_files_fact(change: FactChange, evidence: Evidence) -> bool:
+    """A file's time adds nothing where its samples differ too."""
+    if change.family != "modified":
+        return False
+    before, after = (record.facts.get(f"file.{change.name}") for record in evidence.records)
+    return before is not None and after is not None and before.value != after.value
 
 
 # When it changed
@@ -141,7 +164,7 @@ def scales_like_the_rates(change: FactChange, evidence: Evidence) -> bool:
 
 
 def names_the_dtypes(change: FactChange, evidence: Evidence) -> bool:
-    if change.family in ("code", "file"):  # their values are hashes
+    if change.family in ("code", "file", "edited", "modified"):  # their values are hashes and times
         return False
     forms = (evidence.first.baseline_form, evidence.first.candidate_form)
     for value, form in zip(change.values, forms, strict=True):

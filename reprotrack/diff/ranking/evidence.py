@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 
@@ -83,6 +84,17 @@ class Evidence:
     rate: Rate | None  # the learning rates of the first divergent step, if they differ
     layers: str | None  # the class names of both runs' modules in lower case, if they were recorded
     records: tuple[Record, Record]
+
+    @cached_property
+    def changed_unopened(self) -> frozenset[str]:
+        """The ids of the data files that differ, and that a run only looked up."""
+        baseline, candidate = (record.facts for record in self.records)
+        pairs = [(old, candidate[old.id]) for old in baseline.values() if old.id in candidate]
+        return frozenset(
+            old.id
+            for old, new in pairs
+            if old.category == "data" and old.value != new.value and "opened" in old.detail | new.detail
+        )
 
 
 def gather(baseline: Record, candidate: Record, pair: TracePair, first: Divergence, gaps: tuple[Gap, ...]) -> Evidence:

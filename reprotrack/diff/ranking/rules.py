@@ -42,6 +42,7 @@ RULES = (
     Rule(Symptom.ANY, fact.differs_too_late, 0, "it differs only from step {change.since} on"),
     Rule(Symptom.ANY, fact.only_comments, 0, "only comments or layout changed"),
     Rule(Symptom.ANY, fact.same_keys_and_values, 0, "its keys and values are the same"),
+    Rule(Symptom.ANY, fact.repeats_the_files_fact, 0, "the file's samples differ too"),
     Rule(Symptom.RESTART, fact.comes_with_a_restart, 0, "it comes with a restart from a checkpoint"),
     # Its values turn up in the traces
     Rule(Symptom.ANY, fact.changed_at_the_step, 20, "it changed at step {change.since}"),
@@ -83,6 +84,8 @@ RULES = (
     Rule(Symptom.OTHER_SITES, about(Role.MODEL | Role.GRADIENT), 2, "one run has sites that the other lacks"),
     # What speaks against it
     Rule(Symptom.ANY, fact.is_unknown, 0.2, "one run could not tell its value, so it may be equal"),
+    Rule(Symptom.ANY, fact.may_be_a_cache, 0.2, "it may be a cache of a changed file that the script only looked up"),
+    Rule(Symptom.ANY, fact.only_hidden_text, 0.1, "only text that was hidden as a secret changed"),
     Rule(Symptom.ANY, fact.only_docstrings, 0.1, "only docstrings, comments or layout changed"),
     Rule(Symptom.ANY, fact.shows_no_effect, 0.2, "no {change.kind.acts_through}* fact changed with it"),
     Rule(Symptom.ANY, fact.misses_the_layers, 0.2, "no module is named like the layers that it acts on"),
