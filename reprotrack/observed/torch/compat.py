@@ -33,7 +33,10 @@ MODEL_WRAPPERS = {
 WRAPPER_PATH_PARTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 # The native setters that can change a setting of settings.py have one of these in their names.
-_SETTER_WORDS = ("cudnn", "cublas", "sdp", "mkldnn", "nnpack", "precision", "determ", "default_", "preferred")
+_SETTER_WORDS = (
+    *("cudnn", "cublas", "sdp", "mkldnn", "nnpack", "precision", "determ", "default_", "preferred", "qengine"),
+    *("miopen", "carveout", "executor_optimize", "texpr_fuser", "can_fuse", "llga"),
+)
 
 
 def _missing(torch: Any, name: str) -> MissingName:
@@ -183,7 +186,7 @@ def native(torch: Any, name: str) -> Any:
 def native_setters(torch: Any) -> list[tuple[Any, str]]:
     """The native functions by which a script can change a setting, as `Patches` takes them."""
     module = find(torch, "_C")
-    setters = [name for name in dir(module) if name.startswith("_set_")]
+    setters = [name for name in dir(module) if name.startswith(("_set_", "_jit_set_", "_jit_override_"))]
     return [(module, name) for name in setters if any(word in name for word in _SETTER_WORDS)]
 
 

@@ -24,12 +24,21 @@ if TYPE_CHECKING:
 MOST_CHANGES = 100
 SLOW_INTERVAL = 64
 # Slow to read or of no effect on that device, so a change in them is noticed up to SLOW_INTERVAL steps late.
-_SELDOM = ("backend.cublas.library", "backend.linalg_library", "backend.opt_einsum", "backend.deterministic_fill")
-_SELDOM_ON_CUDA = (*_SELDOM, "backend.mkldnn.", "backend.nnpack")
+_SELDOM = (
+    *("backend.cublas.library", "backend.linalg_library", "backend.opt_einsum", "backend.deterministic_fill"),
+    *("backend.jit.", "backend.miopen.", "backend.overwrite_params", "backend.sdp.overrideable"),
+)
+_SELDOM_ON_CUDA = (*_SELDOM, "backend.mkldnn.", "backend.nnpack", "backend.quantized.", "backend.cpu_")
 _SELDOM_ON_CPU = (
     *_SELDOM,
     *("backend.tf32.", "backend.cudnn.", "backend.cublas.", "backend.autocast.cuda", "backend.sdp.cudnn"),
-    *("backend.sdp.mem_efficient", "backend.mkldnn.rnn_precision"),
+    *("backend.sdp.mem_efficient", "backend.mkldnn.rnn_precision", "backend.sdp.fa3", "backend.sdp.priority"),
+)
+# Not every version or build of torch has these. One that lacks them has nothing to record.
+_OPTIONAL = (
+    *("backend.cudnn.benchmark_limit", "backend.cudnn.depthwise_kernel", "backend.cublas.sm_carveout"),
+    *("backend.cpu_fp16_reduction", "backend.sdp.fa3", "backend.sdp.priority", "backend.sdp.overrideable"),
+    "backend.miopen.immediate",
 )
 # Names, so that Python does not fold their product when it compiles this file.
 _SMALLEST = 5e-324
@@ -57,6 +66,29 @@ def _flag(getter: str, setter: str) -> Setting:
 
 def _plain_flag(name: str) -> Setting:
     return _flag(f"_get_{name}", f"_set_{name}")
+
+
+def _native_value(getter: str, setter: str, parse: Callable[[str], object]) -> Setting:
+    return Setting(lambda torch: native(torch, getter), lambda torch, text: native(torch, setter)(parse(text)))
+
+
+def _attribute(owner: str, name: str, parse: Callable[[str], object]) -> Setting:
+    return Setting(
+        lambda torch: partial(getattr, find(torch, owner), name),
+        lambda torch, text: setattr(find(torch, owner), name, parse(text)),
+    )
+
+
+def _public_flag(getter: str, setter: str) -> Setting:
+    return Setting(lambda torch: find(torch, getter), lambda torch, text: find(torch, setter)(text == "True"))
+
+
+def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda text: None if text == "None" else parse(text)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.strip("[]").split(",")]
 
 
 def _precision_getter(torch: Any, backend: str, operation: str) -> Getter:
@@ -175,6 +207,13 @@ SETTINGS: dict[str, Setting] = {
     "backend.cudnn.enabled": _plain_flag("cudnn_enabled"),
     "backend.cudnn.benchmark": _plain_flag("cudnn_benchmark"),
     "backend.cudnn.deterministic": _plain_flag("cudnn_deterministic"),
+    "backend.cudnn.benchmark_limit": _native_value(
+        "_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", int
+    ),
+    "backend.cudnn.depthwise_kernel": _native_value("_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel", str),
+    "backend.cublas.sm_carveout": _native_value(
+        "_get_sm_carveout_experimental", "_set_sm_carveout_experimental", _or_none(int)
+    ),
     "backend.cublas.fp16_reduced_precision_reduction": _reduction("fp16"),
     "backend.cublas.bf16_reduced_precision_reduction": _reduction("bf16"),
     "backend.cublas.fp16_accumulation": _plain_flag("cublas_allow_fp16_accumulation"),
@@ -185,19 +224,28 @@ SETTINGS: dict[str, Setting] = {
     "backend.sdp.math": _flag("_get_math_sdp_enabled", "_set_sdp_use_math"),
     "backend.sdp.cudnn": _flag("_get_cudnn_sdp_enabled", "_set_sdp_use_cudnn"),
     "backend.sdp.math_reduced_precision": _plain_flag("math_sdp_allow_fp16_bf16_reduction"),
-    "backend.mha_fastpath": Setting(
-        lambda torch: find(torch, "backends.mha.get_fastpath_enabled"),
-        lambda torch, text: torch.backends.mha.set_fastpath_enabled(text == "True"),
-    ),
+    "backend.sdp.fa3": _flag("_get_fa3_sdp_enabled", "_set_sdp_use_fa3"),
+    "backend.sdp.overrideable": _flag("_get_overrideable_sdp_enabled", "_set_sdp_use_overrideable"),
+    "backend.sdp.priority": _native_value("_get_sdp_priority_order", "_set_sdp_priority_order", _numbers),
+    "backend.mha_fastpath": _public_flag("backends.mha.get_fastpath_enabled", "backends.mha.set_fastpath_enabled"),
     "backend.mkldnn.enabled": _plain_flag("mkldnn_enabled"),
     "backend.mkldnn.deterministic": _plain_flag("mkldnn_deterministic"),
     "backend.mkldnn.matmul_precision": _mkldnn_precision("matmul"),
     "backend.mkldnn.conv_precision": _mkldnn_precision("conv"),
     "backend.mkldnn.rnn_precision": _mkldnn_precision("rnn"),
     "backend.nnpack": _plain_flag("nnpack_enabled"),
-    "backend.opt_einsum": Setting(
-        lambda torch: partial(getattr, find(torch, "backends.opt_einsum"), "enabled"),
-        lambda torch, text: setattr(torch.backends.opt_einsum, "enabled", text == "True"),
+    "backend.opt_einsum": _attribute("backends.opt_einsum", "enabled", lambda text: text == "True"),
+    "backend.opt_einsum_strategy": _attribute("backends.opt_einsum", "strategy", _or_none(str)),
+    "backend.quantized.engine": _attribute("backends.quantized", "engine", str),
+    "backend.cpu_fp16_reduction": _plain_flag("cpu_allow_fp16_reduced_precision_reduction"),
+    "backend.autocast_cache": _public_flag("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+    "backend.miopen.immediate": _plain_flag("miopen_immediate"),
+    "backend.jit.optimize": _plain_flag("graph_executor_optimize"),
+    "backend.jit.fuser": _flag("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
+    "backend.jit.fuse_on_cpu": _flag("_jit_can_fuse_on_cpu", "_jit_override_can_fuse_on_cpu"),
+    "backend.jit.onednn_fusion": _flag("_jit_llga_enabled", "_jit_set_llga_enabled"),
+    "backend.overwrite_params": _public_flag(
+        "__future__.get_overwrite_module_params_on_conversion", "__future__.set_overwrite_module_params_on_conversion"
     ),
 }
 
@@ -205,8 +253,9 @@ SETTINGS: dict[str, Setting] = {
 class SettingsLog:
     """The settings at the first step, and the steps at which they changed.
 
-    Every id of SETTINGS is in either `first` or `unknown`. A setting whose getter fails later moves to `unknown`, since
-    its history is no longer whole. Both are replaced and never changed in place, because another thread reads them.
+    Every id of SETTINGS is in either `first` or `unknown`, but for the optional ones that this torch lacks. A setting
+    whose getter fails later moves to `unknown`, since its history is no longer whole.
+    Both are replaced and never changed in place, because another thread reads them.
 
     A new log is also the way to read the settings once. They are those of the calling thread: autocast and
     flush-to-zero belong to a thread.
@@ -223,7 +272,8 @@ class SettingsLog:
             try:
                 self._getters[fact_id] = setting.getter(torch)
             except Exception as error:
-                self._give_up(fact_id, error)
+                if not (isinstance(error, MissingName) and fact_id in _OPTIONAL):
+                    self._give_up(fact_id, error)
         # Most steps read only these, and compare what they give without turning it into text.
         self._often: list[Getter] = []
         self._often_values: list[object] = []
@@ -324,7 +374,8 @@ def pin_settings(torch: Any, values: Mapping[str, str], patches: Patches) -> Non
 def _setters(torch: Any) -> list[tuple[object, str]]:
     """Every function by which a script can change a setting, as its owner and its name."""
     setters = native_setters(torch)
-    setters += [(torch, "set_num_threads"), (torch, "set_flush_denormal")]
+    setters += [(torch, "set_num_threads"), (torch, "set_flush_denormal"), (torch, "set_autocast_cache_enabled")]
+    setters.append((find(torch, "__future__"), "set_overwrite_module_params_on_conversion"))
     setters.append((find(torch, "backends.mha"), "set_fastpath_enabled"))
     # torch.backends.cudnn.benchmark and its like are properties that hold the native setters they found at import.
     property_type = find(torch, "backends.ContextProp")

@@ -120,7 +120,7 @@ def test_a_setting_that_cannot_be_read_is_unknown_with_the_reason(run):
     assert (run.value("backend.nnpack"), run.value("cpu.capability")) == (None, None)
     assert run["backend.nnpack"].unknown.endswith(" has no torch._C._get_nnpack_enabled")
     assert run["cpu.capability"].unknown.endswith(" has no torch._C._get_cpu_capability")
-    assert {fact_id for fact_id in SETTINGS if run.value(fact_id) is None} == {"backend.nnpack"}
+    assert {fact_id for fact_id in SETTINGS.keys() & run.keys() if run.value(fact_id) is None} == {"backend.nnpack"}
 
 
 GPU_LOOP = """

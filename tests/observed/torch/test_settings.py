@@ -39,7 +39,27 @@ VALUES = {
     "backend.mkldnn.rnn_precision": PRECISION,
     "backend.nnpack": FLAG,
     "backend.opt_einsum": FLAG,
+    "backend.opt_einsum_strategy": ("greedy", "auto"),
+    "backend.quantized.engine": ("qnnpack", "fbgemm"),
+    "backend.cpu_fp16_reduction": ("False",),  # only ARM allows the other
+    "backend.autocast_cache": FLAG,
+    "backend.cudnn.benchmark_limit": ("0", "10"),
+    "backend.cudnn.depthwise_kernel": ("native", "auto"),
+    "backend.cublas.sm_carveout": ("8", "None"),
+    "backend.sdp.fa3": FLAG,
+    "backend.sdp.overrideable": FLAG,
+    "backend.sdp.priority": ("[0, 1, 2, 3, 4]", "[3, 1, 2, 0, 4]"),
+    "backend.miopen.immediate": FLAG,
+    "backend.jit.optimize": FLAG,
+    "backend.jit.fuser": FLAG,
+    "backend.jit.fuse_on_cpu": FLAG,
+    "backend.jit.onednn_fusion": FLAG,
+    "backend.overwrite_params": FLAG,
 }
+if not hasattr(torch._C, "_cuda_get_cudnn_benchmark_limit"):
+    del VALUES["backend.cudnn.benchmark_limit"]
+if not hasattr(torch._C, "_get_cudnn_depthwise_kernel"):
+    del VALUES["backend.cudnn.depthwise_kernel"]
 READ_ONLY = {"backend.autocast.cpu", "backend.autocast.cuda"}
 # A build without CUDA refuses every other choice of these.
 NEED_CUDA = ("backend.cublas.library", "backend.linalg_library")
@@ -144,6 +164,9 @@ def test_pinned_settings_hold_against_the_script_until_they_are_undone(before, p
         lambda: setattr(torch.backends.cudnn, "benchmark", True),
         lambda: setattr(torch.backends.cudnn, "deterministic", False),
         lambda: setattr(torch.backends.mkldnn, "enabled", False),
+        lambda: setattr(torch.backends.quantized, "engine", "qnnpack"),
+        lambda: torch.set_autocast_cache_enabled(False),
+        lambda: torch.jit.enable_onednn_fusion(True),
     ):
         change()
         assert present() == {**before, **pinned}
