@@ -24,12 +24,13 @@ MOST_FILES = 512
 MOST_OF_A_SUFFIX = 128  # so that a folder of images leaves room for the checkpoint
 MOST_COUNTED = 20_000
 MOST_WRITTEN = 20_000
+MOST_INSTALLED = 1_000
 MOST_LISTINGS = 64
 MOST_LISTED_NAMES = 2_000
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 # What these open is their own bookkeeping, never the training's input.
-_BOOKKEEPERS = (
+BOOKKEEPERS = (
     *("mlflow/", "wandb/", "git/", "tensorboard/", "matplotlib/", "triton/", "cupy/", "numba/", "filelock/"),
     *("IPython/", "ipykernel/", "_pytest/", "coverage/", "torch/_inductor/", "torch/_dynamo/", "importlib_metadata/"),
 )
@@ -72,6 +73,7 @@ class FileWatcher:
         self.counted: dict[str, int] = {}  # path: size, for the inputs past the limits
         self.written: dict[str, None] = {}  # an ordered set
         self.listed: dict[str, list[str]] = {}  # folder: its entries, in the order of the file system
+        self.installed: dict[str, None] = {}  # an ordered set of the packages' data files that were read
         self.ignoring = _Ignoring()
         self._pid = os.getpid()
         self._workers = WorkerLog()
@@ -90,42 +92,44 @@ class FileWatcher:
     # What the script is about to do. `path` is whatever it passed: relative, bytes, or no path at all.
 
     def on_read(self, path: object) -> None:
-        self._if_users(path, self._add_input)
+        self.if_users(path, self._add_input)
 
     def on_read_dataset(self, path: object) -> None:
         """It may be a file, or a folder of parts."""
-        self._if_users(path, self._add_dataset)
+        self.if_users(path, self._add_dataset)
 
     def on_write(self, path: object) -> None:
-        self._if_users(path, self._add_output)
+        self.if_users(path, self._add_output)
 
     def _on_open(self, path: object, _mode: object, flags: int) -> None:
         if flags & _WRITE_FLAGS:
-            self._if_users(path, self._add_output)
+            self.if_users(path, self._add_output)
         elif flags & os.O_RDWR:
-            self._if_users(path, self._add_updated)
+            self.if_users(path, self._add_updated)
+        elif isinstance(path, str) and is_installed(path):
+            self._add_installed(path)
         elif len(self.counted) < MOST_COUNTED or self._has_room(str(path)):
-            self._if_users(path, self._add_input)
+            self.if_users(path, self._add_input)
 
     def _on_rename(self, source: object, target: object, *_: object) -> None:
-        self._if_users(source, self._settle)
-        self._if_users(target, self._add_output)
+        self.if_users(source, self._settle)
+        self.if_users(target, self._add_output)
 
     def _on_remove(self, path: object, *_: object) -> None:
-        self._if_users(path, self._settle)
+        self.if_users(path, self._settle)
 
     def _on_database(self, path: object) -> None:
         if origin(file_of(caller())) == "user":
-            self._if_users(path, self._add_updated)
+            self.if_users(path, self._add_updated)
 
     def _on_list(self, path: object) -> None:
         if len(self.listed) < MOST_LISTINGS and "importlib" not in file_of(direct_caller()):
-            self._if_users("." if path is None else path, self._add_listing)
+            self.if_users("." if path is None else path, self._add_listing)
 
     def _on_fork(self) -> None:
         self._workers.open()
 
-    def _if_users(self, path: object, action: Callable[[str], None]) -> None:
+    def if_users(self, path: object, action: Callable[[str], None]) -> None:
         """Acts on a file of the user's, unless reprotrack or a bookkeeper is the one to use it."""
         if _thread.get_ident() in self.ignoring.depths or (isinstance(path, str) and is_installed(path)):
             return
@@ -135,12 +139,21 @@ class FileWatcher:
         if path in self._passed_on or origin(path) != "user":
             return
         calling = file_of(caller())
-        if origin(calling) == "reprotrack" or installed_name(calling).startswith(_BOOKKEEPERS):
+        if origin(calling) == "reprotrack" or installed_name(calling).startswith(BOOKKEEPERS):
             return
         with self.ignoring:
             action(path)
 
     # The account
+
+    def knows(self, path: str) -> bool:
+        return path in self.read or path in self.written or path in self.counted
+
+    def _add_installed(self, path: str) -> None:
+        """Modules are known without this, and a distribution's metadata is no input."""
+        is_data = not path.endswith((".py", ".pyc")) and "-info" + os.sep not in path
+        if is_data and len(self.installed) < MOST_INSTALLED and _thread.get_ident() not in self.ignoring.depths:
+            self.installed[path] = None
 
     def add(self, path: str, *, source: bool = False) -> None:
         """Notes an input that we know of by other means than its opening."""

@@ -36,12 +36,13 @@ class Snapshot:
     def __init__(self, path: str, status: os.stat_result, *, source: bool, method: str) -> None:
         self.path = path
         self.size = status.st_size
+        self.modified = status.st_mtime
         self.source = source  # it was run as code
         self.method = method  # see hash_method
         self.content: bytes | None = None
         self.digest: str | None = None
         self.problem: str | None = None
-        self._stamp = _stamp(status)
+        self._stamp = stamp(status)
         self._lock = _thread.allocate_lock()
         if method == "copy":
             with open(path, "rb") as file:
@@ -54,7 +55,7 @@ class Snapshot:
                 return
             try:
                 digest = self._hash()
-                if _stamp(os.stat(self.path)) == self._stamp:
+                if stamp(os.stat(self.path)) == self._stamp:
                     self.digest = digest
                 else:
                     self.problem = "it changed before it could be hashed"
@@ -81,6 +82,6 @@ class Snapshot:
         return state.hexdigest()
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+def stamp(status: os.stat_result) -> tuple[int, int, int]:
     """Changes when the file does."""
     return status.st_ino, status.st_size, status.st_mtime_ns

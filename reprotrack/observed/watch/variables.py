@@ -61,6 +61,7 @@ class VariableWatcher:
     def __init__(self, patches: DeferredPatches, *, from_start: bool) -> None:
         self.at_start = present_environment() if from_start else _first_environment()
         self.readers: dict[str, str] = {}  # name: "script" or "library"
+        self.script_loops = False  # over all variables, so it may use any
         self._last_loop: tuple[str, int] | None = None
         self._is_compiling: Callable[[], bool] = lambda: False
         self._patches = patches
@@ -79,6 +80,7 @@ class VariableWatcher:
         def decodekey(name: object) -> object:
             if not self._is_compiling():
                 self._last_loop = _calling_line()
+                self.script_loops |= origin(self._last_loop[0]) == "user"
             return decode(name)
 
         self._patches.replace(os.environ, "encodekey", encodekey)

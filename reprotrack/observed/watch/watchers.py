@@ -9,10 +9,12 @@ from reprotrack.errors import swallowed
 from reprotrack.observed.watch.deferred import DeferredPatches, is_library
 from reprotrack.observed.watch.files import FileWatcher
 from reprotrack.observed.watch.imports import ImportWatcher
+from reprotrack.observed.watch.lookups import LookupWatcher
 from reprotrack.observed.watch.native_files import watch_native_files
 from reprotrack.observed.watch.parsers import ParserWatcher
 from reprotrack.observed.watch.restores import RestoreWatcher
 from reprotrack.observed.watch.seeds import BEFORE_FIRST_STEP, SeedWatcher
+from reprotrack.observed.watch.unseen import UnseenWatcher
 from reprotrack.observed.watch.variables import VariableWatcher
 
 TYPE_CHECKING = False
@@ -39,6 +41,8 @@ class Watchers:
         self.variables = VariableWatcher(self.patches, from_start=from_start)
         self.files = FileWatcher(self.patches)
         watch_native_files(self.patches, self.files)
+        self.lookups = LookupWatcher(self.patches, self.files)
+        self.unseen = UnseenWatcher(self.patches, self.lookups)
         self.imports = ImportWatcher(self.patches, self.files)
         self.parsers = ParserWatcher(self.patches)
         self.seeds = SeedWatcher(self.patches, from_start=from_start)
