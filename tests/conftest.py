@@ -45,6 +45,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "reprotrack"
+
+
 @pytest.fixture(autouse=True)
 def nothing_compiled_yet():
     """A record notes that torch.compile was used in its process, which tests share."""

@@ -15,12 +15,14 @@ from xxhash import xxh3_64_hexdigest
 from reprotrack.facts.command_line import Parameter
 from reprotrack.facts.placeholders import Secrets
 from reprotrack.facts.redact import known_secrets, redact_text
+from reprotrack.facts.table import EDITION, EDITION_FACT
 from reprotrack.observed.fingerprint.arguments import PythonCommand, argument_facts, launcher_facts, launcher_words
 from reprotrack.observed.fingerprint.files import FileFacts
 from reprotrack.observed.fingerprint.git import git_facts
 from reprotrack.observed.fingerprint.hardware import host_facts
 from reprotrack.observed.fingerprint.machine import loaded_facts, setting_facts
 from reprotrack.observed.fingerprint.modules import ModuleFacts, import_order, module_files
+from reprotrack.observed.fingerprint.package_edits import PackageEdits
 from reprotrack.observed.fingerprint.packages import installed_versions, listed_facts
 from reprotrack.observed.fingerprint.variables import variable_facts
 from reprotrack.observed.origins import origin, shown_path
@@ -65,7 +67,8 @@ class FactCollector:
 
     def __init__(self, watchers: Watchers) -> None:
         self._watchers = watchers
-        self._files = FileFacts(watchers.files)
+        self._files = FileFacts(watchers.files, watchers.lookups)
+        self._edits = PackageEdits()
         self._modules = ModuleFacts()
         self._parts: dict[str, tuple[object, object]] = {}  # name: (what it depended on, what was read)
         self._environment = present_environment()
@@ -84,7 +87,9 @@ class FactCollector:
             *self._file_facts(folder, start.cwd, hydra, modules),
             *self._machine_facts(modules),
             *self._facts("seeds", lambda: self._seed_facts(start.cwd), depends_on=object()),
+            *self._facts("unseen", self._unseen_facts, depends_on=object()),
             self._import_order,
+            Fact(EDITION_FACT, "environment", str(EDITION)),
             *self._noted_facts(notes),
         ]
         if self._watchers.settings is not None:
@@ -152,7 +157,15 @@ class FactCollector:
         def read_imports() -> list[Fact]:
             return self._modules.collect(modules, self._files.by_path, cwd)
 
+        def read_edits() -> list[Fact]:
+            facts = self._edits.collect([*modules.values(), *files.installed.copy()], folder)
+            started = self._watchers.imports.started.copy()
+            self._edits.keep_clean_sources(path for path, by_user in started.items() if by_user)
+            return facts
+
         return [
+            *self._facts("lookups", lambda: self._files.collect_unopened(folder, cwd), depends_on=object()),
+            *self._facts("edits", read_edits, depends_on=(len(modules), len(files.installed))),
             *self._facts("files", lambda: self._files.collect(folder, cwd, chosen), depends_on=counts),
             *self._facts("imports", read_imports, depends_on=(counts, len(modules))),
             *self._facts("git", lambda: git_facts(checkouts, folder)),
@@ -164,6 +177,14 @@ class FactCollector:
             *self._facts("host", lambda: host_facts() + listed_facts(installed)),
             *self._facts("libraries", lambda: loaded_facts(modules, installed), depends_on=object()),
         ]
+
+    def _unseen_facts(self) -> list[Fact]:
+        names = self._watchers.unseen.names()
+        if self._files.reads_stdin:
+            names["input"] = ["stdin"]
+        if self._watchers.variables.script_loops:
+            names["variables"] = ["os.environ"]
+        return [Fact(f"unseen.{kind}", "environment", ", ".join(found)) for kind, found in names.items()]
 
     def _seed_facts(self, cwd: str) -> list[Fact]:
         seeds = self._watchers.seeds

@@ -7,23 +7,27 @@
 | text | the hash of all but its secrets | with placeholders |
 | source or config that is no UTF-8 text | the hash of all but its secrets | none |
 | other data | its hash | whole, unless it holds a secret |
+
+Where the hash leaves secrets out, a tag stands for the whole file: see hidden_text.py.
 """
 
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 
 from xxhash import xxh3_64_hexdigest
 
 from reprotrack.errors import swallowed
 from reprotrack.facts.file_secrets import holds_known_secret, learn_credentials, searchable, utf8_text
+from reprotrack.facts.hidden_text import tag_of, tags_differ
 from reprotrack.facts.placeholders import PLACEHOLDER
 from reprotrack.facts.redact import redact_text
 from reprotrack.facts.secret_shapes import is_code, is_credential_file
 from reprotrack.observed.fingerprint.variables import settings_in_env_file
 from reprotrack.observed.watch.snapshot import SAMPLE_BLOCKS, Snapshot, hash_method
-from reprotrack.schema.facts import Category
+from reprotrack.schema.facts import Category, Fact
 
 _LARGEST_SOURCE = 1 << 20  # larger source and config files are neither searched for secrets nor kept
 _LARGEST_SEARCHED_DATA = 256 << 10  # larger data files are only searched for the secrets that we know
@@ -43,6 +47,8 @@ _BINARY_SUFFIXES = (
 NOT_UTF8 = "it is not UTF-8 text, so secrets could not be removed from it"
 _TOO_LARGE = "it is too large"
 _HOLDS_SECRET = "it holds a secret"
+_MAY_BE_A_SECRET = "it may be a secret"
+_ONE_WORD = re.compile(rb"\s*[!-~]{4,512}\s*")
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class FileContents:
     not_kept: str | None = None  # why there is no copy
     redacted: bool = False
     sampled: bool = False
+    tag: str | None = None
 
     def as_detail(self) -> dict[str, str]:
         detail = {}
@@ -59,6 +66,8 @@ class FileContents:
             detail["not_kept"] = self.not_kept
         if self.redacted:
             detail["redacted"] = "yes"
+        if self.tag:
+            detail["tag"] = self.tag
         if self.sampled:
             detail["hashed"] = f"{SAMPLE_BLOCKS} blocks, the first and last among them"
         return detail
@@ -93,18 +102,40 @@ def examine(snapshot: Snapshot) -> FileContents:
     return _of_source_or_config(snapshot.content, snapshot.path)
 
 
+def examine_unopened(snapshot: Snapshot) -> FileContents:
+    """A file of one word may be a password that the script hands to another program."""
+    content = snapshot.content or b""
+    if _ONE_WORD.fullmatch(content):
+        return FileContents("one word", not_kept=_MAY_BE_A_SECRET, redacted=True, tag=tag_of(content))
+    return examine(snapshot)
+
+
 def file_value(path: str | os.PathLike[str], *, source: bool = False) -> str | None:
     """The value that a run would record for this file now; None if it cannot be read."""
+    snapshot = _snapshot_now(path, source=source)
+    return examine(snapshot).value if snapshot else None
+
+
+def is_as_recorded(path: str, fact: Fact) -> bool:
+    """Whether the file is the one that the fact describes, as far as this machine can tell."""
+    snapshot = _snapshot_now(path, source=fact.category == "code", sampled="hashed" in fact.detail)
+    if snapshot is None:
+        return False
+    now = examine_unopened(snapshot) if "opened" in fact.detail else examine(snapshot)
+    return now.value == fact.value and not tags_differ(now.tag, fact.detail.get("tag"))
+
+
+def _snapshot_now(path: str | os.PathLike[str], *, source: bool, sampled: bool = False) -> Snapshot | None:
     path = os.path.abspath(path)
     if not os.path.isfile(path):
         return None
     try:
         status = os.stat(path)
-        snapshot = Snapshot(path, status, source=source or path.endswith(".py"), method=hash_method(status.st_size))
+        method = "sample" if sampled else hash_method(status.st_size)
+        return Snapshot(path, status, source=source or path.endswith(".py"), method=method)
     except OSError as error:
         swallowed(error)
         return None
-    return examine(snapshot).value
 
 
 def _of_credentials(content: bytes, path: str) -> FileContents:
@@ -132,9 +163,10 @@ def _of_source_or_config(content: bytes, path: str) -> FileContents:
         return _of_text(text, code=is_code(path))
     letters = searchable(content)
     redacted = redact_text(letters, code=is_code(path))
-    if redacted != letters:
-        content = PLACEHOLDER.sub("", redacted).encode("latin-1")
-    return FileContents(_value_of(content), not_kept=NOT_UTF8)
+    if redacted == letters:
+        return FileContents(_value_of(content), not_kept=NOT_UTF8)
+    visible = PLACEHOLDER.sub("", redacted).encode("latin-1")
+    return FileContents(_value_of(visible), not_kept=NOT_UTF8, redacted=True, tag=tag_of(content))
 
 
 def _of_data(content: bytes, path: str) -> FileContents:
@@ -154,11 +186,12 @@ def _of_data(content: bytes, path: str) -> FileContents:
 
 def _of_text(text: str, *, code: bool) -> FileContents:
     redacted = redact_text(text, code=code)
+    content = text.encode()
     if redacted == text:
-        content = text.encode()
         return FileContents(_value_of(content), content)
     # Which placeholder a secret gets depends on the environment; the value must not.
-    return FileContents(_value_of(PLACEHOLDER.sub("", redacted).encode()), redacted.encode(), redacted=True)
+    visible = PLACEHOLDER.sub("", redacted).encode()
+    return FileContents(_value_of(visible), redacted.encode(), redacted=True, tag=tag_of(content))
 
 
 def _value_of(content: bytes) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import time
 from collections import Counter
 from collections.abc import Set
 from dataclasses import replace
@@ -13,32 +15,40 @@ from xxhash import xxh3_64_hexdigest
 from reprotrack.errors import swallowed
 from reprotrack.facts.details import Listing, WrittenFiles
 from reprotrack.facts.file_secrets import learn_credentials
+from reprotrack.facts.hidden_text import keep_whole
 from reprotrack.facts.secret_shapes import is_credential_file
-from reprotrack.observed.fingerprint.contents import category_of, examine
+from reprotrack.observed.fingerprint.contents import category_of, examine, examine_unopened
+from reprotrack.observed.fingerprint.looked_up import LookedUpFiles
 from reprotrack.observed.fingerprint.variables import names_in_source
 from reprotrack.observed.origins import shown_path
 from reprotrack.observed.watch.files import MOST_COUNTED, FileWatcher, suffix_of
+from reprotrack.observed.watch.lookups import LookupWatcher
 from reprotrack.observed.watch.snapshot import Snapshot
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.files import keep_file
 
 _MANY = 16  # data files of one suffix
 _MOST_WRITTEN = 1000
+_READS_STDIN = re.compile(rb"sys\.stdin\b(?!\.isatty)|fileinput\.|/dev/stdin|[=(] ?input\(")
 
 
 class FileFacts:
     """Examines each file once, and then lets go of its content."""
 
-    def __init__(self, watcher: FileWatcher) -> None:
+    def __init__(self, watcher: FileWatcher, lookups: LookupWatcher) -> None:
         self.by_path: dict[str, Fact] = {}
         self.variables_named: set[str] = set()  # in the sources
+        self.reads_stdin = False  # as the sources suggest
         self._watcher = watcher
+        self._looked_up = LookedUpFiles(lookups, watcher)
+        self._unopened: dict[str, list[Fact]] = {}  # by path
 
     def scan_new_files(self) -> None:
         """Call it before `collect`, so that the secrets of a credential file are known for every other file."""
         for snapshot in list(self._watcher.read.values()):
             if snapshot.content and snapshot.source:
                 self.variables_named |= names_in_source(snapshot.content)
+                self.reads_stdin |= _READS_STDIN.search(snapshot.content) is not None
             elif snapshot.content and is_credential_file(snapshot.path):
                 learn_credentials(snapshot.content, snapshot.path)
 
@@ -52,9 +62,20 @@ class FileFacts:
         counted = dict(self._watcher.counted)
         written = [path for path in list(self._watcher.written) if not path.startswith((ours, "/dev/null"))]
         facts = self._marked(chosen, counted) + self._listing_facts(counted, cwd) + _written_facts(written, cwd)
+        for path in self.by_path:
+            facts += _time_facts(self._watcher.read[path], cwd)
         if counted:
             facts.append(self._counted_fact(counted, cwd))
         return facts
+
+    def collect_unopened(self, folder: Path, cwd: str) -> list[Fact]:
+        """Of the files that the script only looked up. One loses its fact when the run opens or changes it."""
+        paths = [path for path in self._looked_up.paths() if not Path(path).is_relative_to(folder.absolute())]
+        for path in paths:
+            if path not in self._unopened and (snapshot := self._looked_up.snapshot(path)):
+                fact = _file_fact(snapshot, folder, cwd, opened=False)
+                self._unopened[path] = [fact, *_time_facts(snapshot, cwd)]
+        return [fact for path in paths for fact in self._unopened.get(path, ())]
 
     def _data_paths(self) -> list[str]:
         return [path for path, fact in self.by_path.items() if fact.category == "data"]
@@ -104,19 +125,33 @@ class FileFacts:
         return [name for name in alike if inside + name not in self._watcher.written]
 
 
-def _file_fact(snapshot: Snapshot, folder: Path, cwd: str) -> Fact:
+def _file_fact(snapshot: Snapshot, folder: Path, cwd: str, *, opened: bool = True) -> Fact:
+    """The copy of a file that the script did not open stays local, whatever the file is."""
     category = category_of(snapshot)
-    contents = examine(snapshot)
+    contents = examine(snapshot) if opened else examine_unopened(snapshot)
     detail = {**contents.as_detail(), "path": snapshot.path}
+    if not opened:
+        detail["opened"] = "no"
     if contents.copy is not None:
         try:
-            detail["kept"] = keep_file(folder, contents.copy, local=category == "data")
+            detail["kept"] = keep_file(folder, contents.copy, local=category == "data" or not opened)
         except OSError as error:
             swallowed(error)
             detail["not_kept"] = f"it could not be written: {error.strerror}"
+    if category == "data" and contents.tag and snapshot.content:
+        keep_whole(snapshot.content, contents.tag)
     family = "code" if category == "code" else "file"
     unknown = snapshot.problem if contents.value is None else None
     return Fact(f"{family}.{shown_path(snapshot.path, cwd)}", category, contents.value, unknown, detail=detail)
+
+
+def _time_facts(snapshot: Snapshot, cwd: str) -> list[Fact]:
+    """For a sampled file, the only sign of an edit between the samples."""
+    if snapshot.method != "sample":
+        return []
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(snapshot.modified))
+    milliseconds = int(snapshot.modified % 1 * 1000)
+    return [Fact(f"modified.{shown_path(snapshot.path, cwd)}", "data", f"{when}.{milliseconds:03} UTC")]
 
 
 def _written_facts(written: list[str], cwd: str) -> list[Fact]:

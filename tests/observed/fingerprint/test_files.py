@@ -120,3 +120,22 @@ def test_odd_names_no_git_and_an_unusable_home():
     assert run.value("env.ODD") == run.value("arg.1") == "\\udcfe"
     assert run["git.commit"].unknown == "not in a git repository"
     assert not run.family("unread.")
+
+
+def test_a_file_that_is_only_looked_up_is_an_input_unless_the_run_changes_it(own_cache):
+    for name in ("marker.txt", "parts/0.csv", "parts/notes.md", "output.txt", "opened.txt"):
+        write(name, "a b\n")
+    write("passphrase", "swordfish\n")
+    run = facts_of("""
+        import glob, os, pathlib, pickle, shutil, subprocess
+        os.path.exists("marker.txt"), pathlib.Path("output.txt").is_file(), os.stat("opened.txt")
+        glob.glob("parts/*.csv")
+        subprocess.run(["true", "passphrase"])
+        shutil.copy2("opened.txt", "output.txt", follow_symlinks=False)
+        assert os.stat in os.supports_fd and pickle.loads(pickle.dumps(os.stat)) is os.stat
+    """)
+    unopened = {name for name, fact in run.items() if "opened" in fact.detail}
+    assert unopened == {"file.marker.txt", "file.parts/0.csv", "file.passphrase"}
+    assert "file.opened.txt" in run and "file.output.txt" not in run
+    assert run.value("file.passphrase") == "one word"
+    assert "swordfish" not in run.everything_stored()

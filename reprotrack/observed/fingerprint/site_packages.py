@@ -1,0 +1,118 @@
+"""What installers say about the files in one site-packages folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from reprotrack.facts.shipped_sources import has_checksum, is_checksum
+from reprotrack.observed.watch.snapshot import COPY_BYTES
+
+_LONGEST_INSTALLATION = 600  # seconds
+
+
+@dataclass(frozen=True)
+class ShippedFile:
+    """One line of a RECORD."""
+
+    checksum: str  # "sha256=HASH"
+    size: int | None  # None where the line does not describe the installed file
+    installed_at: int  # nanoseconds
+
+    def matches(self, path: str, status: os.stat_result) -> bool:
+        """An installer writes the RECORD last, so only a file that is newer has to be hashed."""
+        if self.size is None:
+            return True
+        if status.st_size != self.size:
+            return False
+        if status.st_mtime_ns <= self.installed_at or status.st_size > COPY_BYTES:
+            return True
+        return has_checksum(Path(path).read_bytes(), self.checksum)
+
+
+class _Distribution:
+    """One .dist-info or .egg-info folder, read only when it is asked about."""
+
+    def __init__(self, metadata: Path) -> None:
+        self.name = metadata.stem.partition("-")[0].lower()
+        self._metadata = metadata
+        self._lines: dict[str, dict[str, str]] = {}  # by package
+
+    def _text(self, name: str) -> str:
+        path = self._metadata / name
+        return path.read_text("utf-8", "replace") if os.access(path, os.R_OK) else ""
+
+    @cached_property
+    def _record(self) -> str:
+        """Each line is "name,checksum,size"."""
+        return self._text("RECORD")
+
+    def _lines_of(self, package: str) -> dict[str, str]:
+        """By a file's name, the rest of its line."""
+        if package not in self._lines:
+            lines = self._record.splitlines() if package in self._record else []
+            self._lines[package] = dict(line.partition(",")[::2] for line in lines if line.startswith(package))
+        return self._lines[package]
+
+    @cached_property
+    def _recorded_at(self) -> int:
+        return (self._metadata / "RECORD").stat().st_mtime_ns
+
+    @cached_property
+    def _by_conda(self) -> bool:
+        return self._text("INSTALLER").startswith("conda")
+
+    def shipped(self, name: str) -> ShippedFile | None:
+        line = self._lines_of(package_of(name)).get(name)
+        if line is None:
+            return None
+        checksum, _, size = line.partition(",")
+        rewritten = self._by_conda and not name.endswith(".py")  # conda writes the environment's path into binaries
+        if rewritten or not is_checksum(checksum) or not size.isdigit():
+            return ShippedFile(checksum, None, self._recorded_at)
+        return ShippedFile(checksum, int(size), self._recorded_at)
+
+    @cached_property
+    def modules_without_record(self) -> list[str]:
+        if self._record:
+            return []
+        return [self.name, *self._text("top_level.txt").lower().split()]
+
+    def is_as_new_as(self, status: os.stat_result) -> bool:
+        return status.st_mtime <= self._metadata.lstat().st_mtime + _LONGEST_INSTALLATION
+
+
+class SitePackages:
+    """Names are paths below the folder, with forward slashes."""
+
+    def __init__(self, path: str) -> None:
+        names = sorted(name for name in os.listdir(path) if name.endswith((".dist-info", ".egg-info")))
+        self._distributions = [_Distribution(Path(path, name)) for name in names]
+        self._by_package: dict[str, list[_Distribution]] = {}
+
+    def shipped(self, name: str) -> Iterator[ShippedFile]:
+        """Several distributions may have written one file. Most RECORDs stay unread if the first will do."""
+        for distribution in self._likeliest_first(package_of(name)):
+            if found := distribution.shipped(name):
+                yield found
+
+    def came_without_record(self, name: str, status: os.stat_result) -> bool:
+        """A system's packages have no RECORD. Their files are no newer than their metadata."""
+        package = package_of(name).lower()
+        owners = [found for found in self._distributions if package in found.modules_without_record]
+        return any(owner.is_as_new_as(status) for owner in owners)
+
+    def _likeliest_first(self, package: str) -> list[_Distribution]:
+        if package not in self._by_package:
+            word = package.lower().strip("_")
+            self._by_package[package] = sorted(
+                self._distributions, key=lambda found: (found.name != word, word not in found.name)
+            )
+        return self._by_package[package]
+
+
+def package_of(name: str) -> str:
+    return name.partition("/")[0].partition(".")[0]
