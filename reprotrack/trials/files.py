@@ -8,16 +8,20 @@ import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from reprotrack.facts.details import WrittenFiles
+from reprotrack.facts.hidden_text import tag_of, tags_differ, whole_copy
 from reprotrack.facts.restore import restore_file
 from reprotrack.facts.secret_shapes import is_credential_file
-from reprotrack.observed.fingerprint.contents import file_value
+from reprotrack.facts.shipped_sources import has_checksum, shipped_copy
+from reprotrack.observed.fingerprint.contents import file_value, is_as_recorded
+from reprotrack.observed.fingerprint.site_packages import SitePackages
 from reprotrack.observed.fingerprint.variables import settings_in_env_file
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
-from reprotrack.trials.knobs import Depth, Knob, Unsettable, value_of
+from reprotrack.trials.knobs import Depth, Knob, Unsettable, has_fact, value_of
 from reprotrack.trials.recipe import HIDDEN, Recipe, Substitute
 
 Placement = dict[str, Substitute | None]  # by path; None leaves the file as it is on disk
@@ -51,7 +55,7 @@ class TrialFiles:
         self._cwd = cwd
         self._copies = copies
         self._environ = environ
-        self._versions: dict[tuple[str, str | None], Placement | None] = {}  # by a fact's id and value
+        self._versions: dict[tuple[str | None, ...], Placement | None] = {}  # by a fact's id, value and tag
         self.swaps: list[tuple[str, str]] = []  # for consent: a path, and where its content comes from
         self.missing_secrets: set[str] = set()
         self.lost: list[str] = []  # the candidate's files that are neither unchanged nor kept
@@ -62,6 +66,9 @@ class TrialFiles:
         return os.path.normpath(os.path.join(self._cwd, path))
 
     def path(self, fact_id: str) -> str:
+        if fact_id.startswith("edited."):  # its name is the one below site-packages
+            fact = self._candidate.facts.get(fact_id) or self._baseline.facts[fact_id]
+            return self.resolve(fact.detail.get("path", "").replace("\0", ""))
         return self.resolve(_file_name(fact_id))
 
     def take_baselines_outputs(self) -> Placement:
@@ -73,20 +80,64 @@ class TrialFiles:
         """None where the disk already has the baseline's file, so that something else decides whether it is read."""
         old = self._baseline.facts.get(fact_id)
         path, name = self.path(fact_id), _file_name(fact_id)
+        is_installed = fact_id.startswith("edited.")
+        if is_installed and not self._share_their_environment():
+            return Unsettable("the runs used other environments")
+        if old is None and "shipped" in self._candidate.facts[fact_id].detail:
+            return self._shipped_knob(self._candidate.facts[fact_id])
         if old is None:
             return Knob(Depth.PRESENCE, lambda recipe: with_files(recipe, {path: HIDDEN}), f"remove or rename {name}")
         placement = self._version(self._baseline, old)
         if placement is None:
             why = old.detail.get("not_kept", "not on this machine")
             return Unsettable(f"the baseline's version is gone and was not kept ({why})")
-        read_by_both = fact_id in self._candidate.facts
+        if "tag" in old.detail and self._lacks_the_hidden_text(old, placement):
+            return Unsettable("only text that was hidden as a secret differs, and the baseline's was not kept")
+        read_by_both = fact_id in self._candidate.facts or "shipped" in old.detail
         if not read_by_both and placement[path] is None and path not in base.files:
             return None
-        fix = f"restore {name} as the baseline had it"
+        fix = f"restore {path if is_installed else name} as the baseline had it"
         kept = self._baseline.folder / old.detail.get("kept", "")
-        if placement[path] and kept.is_file():
+        lacks_data = old.category == "data" and "redacted" in old.detail
+        if placement[path] and kept.is_file() and not lacks_data:
             fix += f"; a copy is in {kept}"
-        return Knob(Depth.ROOT if read_by_both else Depth.PRESENCE, lambda recipe: with_files(recipe, placement), fix)
+        depth = Depth.ROOT if read_by_both else Depth.PRESENCE
+        return Knob(depth, lambda recipe: with_files(recipe, placement), fix, partial(self._shows_baseline, old))
+
+    def _shows_baseline(self, old: Fact, trial: Record) -> bool:
+        """A tag counts where nothing else differs. Elsewhere a trial may rightly have today's secrets."""
+        if not has_fact(trial, old.id, old):
+            return False
+        if value_of(self._candidate.facts.get(old.id)) != old.value:
+            return True
+        return not tags_differ(old.detail.get("tag"), trial.facts[old.id].detail.get("tag"))
+
+    def _share_their_environment(self) -> bool:
+        old, new = (value_of(record.facts.get("python.executable")) for record in (self._baseline, self._candidate))
+        return os.path.dirname(old or "") == os.path.dirname(new or "")
+
+    def _shipped_knob(self, edit: Fact) -> Knob | Unsettable:
+        """For an installed file that the candidate alone had edited."""
+        placement = self._as_shipped(edit)
+        if placement is None:
+            return Unsettable("the file as its package shipped it was not kept; reinstall the package")
+        fix = f"restore {self.path(edit.id)} as its package shipped it"
+        return Knob(Depth.ROOT, lambda recipe: with_files(recipe, placement), fix)
+
+    def _as_shipped(self, edit: Fact) -> Placement | None:
+        key = edit.id, edit.detail["shipped"]
+        if key not in self._versions:
+            self._versions[key] = self._find_shipped(self.path(edit.id), edit.detail["shipped"])
+        return self._versions[key]
+
+    def _find_shipped(self, path: str, checksum: str) -> Placement | None:
+        if has_checksum(_content_now(path) or b"", checksum):
+            return {path: None}
+        copy = shipped_copy(checksum)
+        if copy is None:
+            return None
+        self.swaps.append((path, str(copy)))
+        return {path: Substitute(self._copy(copy.read_bytes(), path))}
 
     def named_by(self, fact_id: str) -> list[str]:
         """The files of the baseline alone that this fact names there and not in the candidate."""
@@ -108,14 +159,25 @@ class TrialFiles:
         facts = self._candidate.facts
         for fact in facts.values():
             of_another_rank = fact.id.rpartition("@")[0] in facts
-            if not is_file_fact(fact.id) or of_another_rank:
+            if not fact.id.startswith(("file.", "code.", "edited.")) or of_another_rank:
                 continue
             if version := self._version(self._candidate, fact):
                 placement.update(version)
             else:
                 placement[self.path(fact.id)] = None
                 self.lost.append(fact.id)
+        for fact in self._baseline.facts.values():
+            if "shipped" in fact.detail and fact.id not in facts and self._is_of_the_installed_release(fact):
+                placement.update(self._as_shipped(fact) or {})
         return placement
+
+    def _is_of_the_installed_release(self, edit: Fact) -> bool:
+        """After an upgrade, the file that the baseline's release shipped is not the candidate's."""
+        name = _file_name(edit.id)
+        site = self.path(edit.id).removesuffix(name)
+        if not self._share_their_environment() or not os.path.isdir(site):
+            return False
+        return any(shipped.checksum == edit.detail["shipped"] for shipped in SitePackages(site).shipped(name))
 
     def _hidden_outputs_of_baseline(self) -> list[str]:
         candidates = set(self._outputs(self._candidate))
@@ -131,7 +193,7 @@ class TrialFiles:
 
     def _version(self, record: Record, fact: Fact) -> Placement | None:
         """How a trial gets the file as this run had it; None if it cannot."""
-        key = fact.id, fact.value
+        key = fact.id, fact.value, fact.detail.get("tag")
         if key not in self._versions:
             self._versions[key] = self._find_version(record, fact)
         return self._versions[key]
@@ -141,22 +203,43 @@ class TrialFiles:
             return None
         path = self.path(fact.id)
         is_code = fact.category == "code"
-        if file_value(path, source=is_code) == fact.value:
+        if is_as_recorded(path, fact):
             return {path: None}
-        content = record.kept_file(fact)
+        content = self._kept_content(record, fact, path)
         if content is not None:
-            self.swaps.append((path, str(record.folder / fact.detail["kept"])))
-            if "redacted" in fact.detail:
-                content, missing = restore_file(content, _content_now(path), path, self._environ)
-                self.missing_secrets.update(missing)
+            if content == _content_now(path):  # only a secret has changed since, and today's is used
+                return {path: None}
+            self.swaps.append((path, str(record.folder / fact.detail.get("kept", ""))))
             return {path: Substitute(self._copy(content, path))}
         original = os.path.normpath(os.path.join(record.info.cwd.replace("\0", ""), _file_name(fact.id)))
-        if original != path and file_value(original, source=is_code) == fact.value:
+        if original != path and is_as_recorded(original, fact):
             self.swaps.append((path, original))
             return {path: Substitute(original, link=not is_code)}
         if is_credential_file(path):
             return self._rebuild_env_file(path, fact.value)
         return None
+
+    def _kept_content(self, record: Record, fact: Fact, path: str) -> bytes | None:
+        """A data file gets its own hidden text back where that was kept. Any other gets today's secrets."""
+        if "tag" in fact.detail and (whole := whole_copy(fact.detail["tag"])):
+            return whole
+        content = record.kept_file(fact)
+        if content is None or "redacted" not in fact.detail:
+            return content
+        content, missing = restore_file(content, _content_now(path), path, self._environ)
+        self.missing_secrets.update(missing)
+        return content
+
+    def _lacks_the_hidden_text(self, old: Fact, placement: Placement) -> bool:
+        """Whether that is all that differs, and a trial would not get the baseline's."""
+        new = self._candidate.facts.get(old.id)
+        if new is None or new.value != old.value:
+            return False
+        path = self.path(old.id)
+        substitute = placement[path]
+        if substitute and substitute.source:
+            path = substitute.source
+        return tag_of(_content_now(path) or b"") != old.detail["tag"]
 
     def _rebuild_env_file(self, path: str, recorded: str) -> Placement | None:
         """A .env file is never kept, but its fact lists the switches and numbers in it. The secrets stay today's."""

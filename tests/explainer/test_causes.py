@@ -248,7 +248,7 @@ def test_an_import_order_that_decides_which_library_is_loaded_is_confirmed():
         write(f"{name}.py", f"import ctypes\nctypes.CDLL('{compile_library(name + '_lib', factor)}/libgain.so')\n")
     # The order comes from a file that no record holds, so only the order itself can be set back.
     script(
-        "for name in os.popen('cat order.txt').read().split(): __import__(name)\n" + CALL_GAIN.replace("    ", ""),
+        "for name in os.popen('cat order.*').read().split(): __import__(name)\n" + CALL_GAIN.replace("    ", ""),
         "gain(0.1)",
     )
     write("order.txt", "first second")
@@ -264,6 +264,7 @@ def environment_with_gain(folder, version):
     packages = next(Path(folder).glob("lib/python*/site-packages"))
     write(packages / "outer.pth", f"{sysconfig.get_path('purelib')}\n{ROOT}\n")
     write(packages / "gainlib.py", f"__version__ = '{version}'\n")
+    write(packages / "gainlib-0.dist-info/RECORD", "gainlib.py,,\n")
     return os.path.abspath(f"{folder}/bin/python")
 
 
