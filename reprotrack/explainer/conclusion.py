@@ -5,14 +5,18 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 
+from reprotrack.diff.blind_spots import blind_spots
 from reprotrack.explainer.advice import how_to_test, not_tried, pin_commands
 from reprotrack.explainer.attribution import Attribution, steps_text, untested
+from reprotrack.explainer.chance import uses_text
 from reprotrack.explainer.findings import Findings
-from reprotrack.explainer.remedies import describe_noise, noise_fixes
+from reprotrack.explainer.noise import Disagreement
+from reprotrack.explainer.remedies import describe_noise, guess_at_noise, noise_fixes
 from reprotrack.explainer.restarts import lost_state_text, restart_fix
 from reprotrack.explainer.search import NO_KNOBS, Knobs
+from reprotrack.explainer.unloaded import UnloadedWeights, unloaded_weights
 from reprotrack.results.comparison import Comparison
-from reprotrack.results.explanation import Explanation, Noise, Outcome, Untested
+from reprotrack.results.explanation import Cause, Explanation, Noise, Outcome, Untested
 from reprotrack.results.trial import DEFAULT_BUDGET
 from reprotrack.trials.knob_set import KnobSet
 
@@ -27,7 +31,7 @@ class Conclusion:
     - Only "confirmed" has causes. Knobs that matched in part are listed as remaining, with how far they matched.
     - A fact is cleared only by trials: the runs matched without it, or setting it back changed no bit.
     - Findings without an outcome were cut short, and give "out_of_budget" with all that is known.
-    - Every answer ends with what to do next.
+    - Every answer ends with what to do next. A fix is what a trial did, or is marked as not tried.
     """
 
     def __init__(self, findings: Findings, comparison: Comparison, knob_set: KnobSet) -> None:
@@ -97,7 +101,7 @@ class Conclusion:
     def _later_noise(self) -> Noise | None:
         if self._findings.noise is None:
             return None
-        return describe_noise(self._findings.noise, self._knob_set.base)
+        return guess_at_noise(self._findings.noise, self._knob_set.base)
 
     def _confirmed(self) -> Explanation:
         forward = self._findings.forward
@@ -116,16 +120,32 @@ class Conclusion:
         fix += map(not_tried, pin_commands(effect for cause in causes for effect in cause.effects))
         if self._needs_a_fresh_start(forward.knobs):
             summary += f" {lost_state_text(self._comparison)}"
+        if unloaded := self._unloaded_behind(causes):
+            summary += f" {unloaded.text}"
+            fix.append(unloaded.fix)
+        cleared = self._attribution.all_but(causes)
+        if cleared and self._findings.horizon < self._findings.common_end:
+            notes.append("What is cleared was tested only that far, and may still act later.")
         if self._findings.noise:
             fix.append("for the noise: record the candidate twice, and explain those two runs")
         return replace(
             self._answer("confirmed", summary),
             causes=causes,
-            cleared=self._attribution.all_but(causes),
+            cleared=cleared,
             noise=self._later_noise(),
             fix=tuple(fix),
             notes=tuple(notes),
         )
+
+    def _unloaded_behind(self, causes: tuple[Cause, ...]) -> UnloadedWeights | None:
+        """Only where the one cause does nothing that the records show but change a seed."""
+        at = self._comparison.first_divergence
+        if at is None or self._comparison.resume or len(causes) > 1:
+            return None
+        effects = [effect.id for effect in causes[0].effects]
+        if not effects or not all(name.startswith("seed.") for name in effects):
+            return None
+        return unloaded_weights(self._knob_set.baseline, self._knob_set.candidate, at)
 
     def _extent(self, causes: Knobs) -> str:
         """How much of the baseline the match covers."""
@@ -138,27 +158,56 @@ class Conclusion:
         return f"in {steps}"
 
     def _nondeterministic(self) -> Explanation:
-        answer = self._disagreeing_reruns() if self._findings.noise else self._changing_seed()
+        noise = self._findings.noise
+        answer = self._disagreeing_reruns(noise) if noise else self._changing_seed()
         return replace(
             answer,
             remaining=self._all_remain("it cannot be tested until the noise is gone"),
             fix=(*answer.fix, _RECORD_AGAIN),
         )
 
-    def _disagreeing_reruns(self) -> Explanation:
+    def _disagreeing_reruns(self, reruns: Disagreement) -> Explanation:
         findings, recipe = self._findings, self._knob_set.base
-        assert findings.noise
-        remedies = findings.remedies or NO_KNOBS
-        noise = describe_noise(findings.noise, recipe, remedies)
-        who = {"candidate": "The candidate", "baseline": "With the baseline's values, the script"}[noise.side]
-        summary = f"{who} disagrees with its own rerun, from step {noise.step:,} on."
-        if findings.remedies == NO_KNOBS:
-            summary += " No known remedy makes two reruns agree."
-        fix = noise_fixes(findings.noise, recipe, remedies)
-        if not fix:
-            place = f"{noise.site} in step {noise.step}"
-            fix = [f"look for threads, workers, the network or a custom kernel before {place}"]
-        return replace(self._answer("nondeterministic", summary), noise=noise, fix=tuple(fix))
+        who = {"candidate": "The candidate", "baseline": "With the baseline's values, the script"}[reruns.side]
+        summary = f"{who} disagrees with its own rerun, from step {reruns.at.step:,} on."
+        noise = describe_noise(reruns, recipe, findings.remedies or NO_KNOBS)
+        fix = noise_fixes(reruns, recipe, noise.remedies)
+        notes: list[str] = []
+        if findings.reads_unset_memory:
+            summary += " It reads uninitialised memory."
+            source = "uninitialised memory: reruns agree only while torch fills new memory with NaN"
+            noise = replace(noise, kind="memory", source=source)
+            fix = [not_tried(f"give {noise.site}, or what it is computed from, a value after torch.empty or to_empty")]
+        elif findings.remedies is None:
+            noise = guess_at_noise(reruns, recipe)
+            fix = [f"to try the remedies: {self._with_more_budget()}"]
+        elif not findings.remedies:
+            summary += " No known remedy makes reruns agree."
+            fix = [self._where_to_look(noise)]
+            notes = self._blind_spots()
+        elif unloaded := self._unloaded_behind_noise(reruns, noise):
+            summary += f" {unloaded.text}"
+            fix.append(unloaded.fix)
+        return replace(self._answer("nondeterministic", summary), noise=noise, fix=tuple(fix), notes=tuple(notes))
+
+    def _unloaded_behind_noise(self, reruns: Disagreement, noise: Noise) -> UnloadedWeights | None:
+        if noise.kind != "generator" or self._comparison.resume:
+            return None
+        return unloaded_weights(reruns.first, reruns.second, reruns.at)
+
+    def _where_to_look(self, noise: Noise) -> str:
+        traced = self._findings.traced
+        operator = traced.operator if traced else None
+        if operator and operator.kind == "output":
+            return not_tried(f"replace {operator.candidate.name}, which gave two outputs for the same inputs")
+        advice = f"look at what comes before {noise.site} in step {noise.step:,}"
+        if uses := uses_text(self._findings.uncontrolled, self._knob_set.base.cwd):
+            advice += f"; the script uses {uses}"
+        return advice
+
+    def _blind_spots(self) -> list[str]:
+        spots = blind_spots(self._knob_set.baseline, self._knob_set.candidate)
+        return [f"The records do not show {spot}." for spot in spots]
 
     def _changing_seed(self) -> Explanation:
         at = self._comparison.first_divergence
@@ -168,7 +217,7 @@ class Conclusion:
         return replace(
             self._answer("nondeterministic", "Reruns of the candidate get another seed than it had."),
             noise=Noise("candidate", at.step, at.phase, at.label, "generator", source),
-            fix=("use a constant seed",),
+            fix=(not_tried("use a constant seed"),),
         )
 
     def _unexplained(self) -> Explanation:
@@ -188,7 +237,8 @@ class Conclusion:
         fix = self._fixes(forward.knobs) + how_to_test(self._knob_set.baseline, self._knob_set.candidate, untestable)
         cleared, remaining = self._attribution.standing()
         answer = self._answer("unexplained", summary)
-        return replace(answer, cleared=cleared, remaining=remaining, noise=self._later_noise(), fix=tuple(fix))
+        answer = replace(answer, cleared=cleared, remaining=remaining, noise=self._later_noise(), fix=tuple(fix))
+        return replace(answer, notes=tuple(self._blind_spots()))
 
     def _not_reproduced(self) -> Explanation:
         findings, control = self._findings, self._findings.control
@@ -205,7 +255,7 @@ class Conclusion:
         return replace(
             self._answer("not_reproduced", summary),
             remaining=self._all_remain("not tried"),
-            notes=tuple(self._what_has_changed()[:_MOST_DRIFT_NOTES]),
+            notes=tuple(self._what_has_changed()[:_MOST_DRIFT_NOTES] or self._blind_spots()),
             fix=tuple(fix),
         )
 
@@ -221,15 +271,22 @@ class Conclusion:
             notes.append(f"The candidate's folder {recorded} is not here; trials ran in {used}.")
         return notes
 
+    def _command(self) -> str:
+        return shlex.join(
+            ["reprotrack", "explain", self._comparison.baseline.folder, self._comparison.candidate.folder]
+        )
+
+    def _with_more_budget(self) -> str:
+        trials = max(DEFAULT_BUDGET.trials, 2 * len(self._findings.trials))
+        seconds = max(DEFAULT_BUDGET.seconds, 4 * sum(trial.seconds for trial in self._findings.trials))
+        return f"{self._command()} --max-trials {trials} --max-seconds {seconds:.0f}"
+
     def _out_of_budget(self) -> Explanation:
         findings, found = self._findings, self._findings.search.found
-        folders = self._comparison.baseline.folder, self._comparison.candidate.folder
-        command = f"reprotrack explain {shlex.join(folders)}"
+        command = self._command()
         if findings.cut_short:
             summary = f"No answer yet: {findings.cut_short}."
-            trials = max(DEFAULT_BUDGET.trials, 2 * len(findings.trials))
-            seconds = max(DEFAULT_BUDGET.seconds, 4 * sum(trial.seconds for trial in findings.trials))
-            fix = [f"{command} --max-trials {trials} --max-seconds {seconds:.0f}"]
+            fix = [self._with_more_budget()]
         else:
             summary = f"A whole rerun takes about {findings.whole_seconds:,.0f} s, which the budget does not allow."
             fix = [

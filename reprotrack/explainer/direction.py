@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
 from reprotrack.explainer.noise import Disagreement
 from reprotrack.explainer.operators import Replayed
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.search import Knobs, Tier
 from reprotrack.explainer.timeline import Timeline
-from reprotrack.observed.trial.entropy import read_sightings
 from reprotrack.observed.trial.orders import FIRST_DRAW, TraceOptions
 from reprotrack.results.comparison import Side
 from reprotrack.results.trial import Purpose
-from reprotrack.schema.record import Record
 from reprotrack.trials.knob_set import KnobSet
 from reprotrack.trials.launcher import Rerun
 from reprotrack.trials.recipe import Recipe
 from reprotrack.trials.runner import TrialRequest, TrialRunner
+
+
+class _Repeat(NamedTuple):
+    goal: Position
+    reach: Reach
+    noise: Disagreement | None
 
 
 class Direction:
@@ -53,7 +59,7 @@ class Direction:
         self._tiers = tiers
         self._start = start
         self._toward: Side = "baseline" if start is None else "candidate"
-        self._repeated_to: dict[tuple[Knobs, int], int] = {}  # the step, by knobs and draw
+        self._repeats: dict[tuple[Knobs, int], _Repeat] = {}  # by knobs and draw
         self._numbering = timeline.numbering
         self.timeline = timeline
         self.horizon = horizon
@@ -92,20 +98,40 @@ class Direction:
 
     def repeat(self, knobs: Knobs, goal: Position, *, draws: int) -> Disagreement | None:
         """Reruns a trial with so many other draws, until one disagrees with it. No repeat is made twice."""
-        first = self._record_reaching(knobs, goal)
-        if first is None:
+        first = self._rerun_reaching(knobs, goal)
+        if first.record is None:
             return None
         for draw in range(FIRST_DRAW + 1, FIRST_DRAW + 1 + draws):
-            if self._repeated_to.get((knobs, draw), -1) >= goal.step:
-                continue
-            self._repeated_to[knobs, draw] = goal.step
-            if noise := self._disagreement(knobs, first, draw, goal):
-                position = noise.position_in(self.timeline)
-                if position <= self.horizon:
-                    self.horizon = position.just_before()
-                    self.noise = noise
+            if noise := self._repeat(knobs, first, draw, goal).noise:
                 return noise
         return None
+
+    def steady_repeats(self, knobs: Knobs, position: Position) -> Iterator[None]:
+        """Yields once for each further draw that repeats a trial up to and including `position`. Ends on noise there.
+
+        A repeat that ends sooner shows nothing, and is replaced by another.
+        """
+        first = self._rerun_reaching(knobs, position)
+        while first.record is None:  # the budget ends this
+            first = self._rerun_reaching(knobs, position)
+        expected = self.timeline.reach(first.record, position)
+        for draw in count(FIRST_DRAW + 1):
+            reach = self._repeat(knobs, first, draw, position).reach
+            if self.horizon < position:
+                return
+            if reach == expected or (reach.passes(position) and expected.passes(position)):
+                yield
+
+    def _repeat(self, knobs: Knobs, first: Rerun, draw: int, goal: Position) -> _Repeat:
+        known = self._repeats.get((knobs, draw))
+        if known and known.goal.step >= goal.step:
+            return known
+        repeat = self._run_repeat(knobs, first, draw, goal)
+        self._repeats[knobs, draw] = repeat
+        if repeat.noise and (position := repeat.noise.position_in(self.timeline)) <= self.horizon:
+            self.horizon = position.just_before()
+            self.noise = repeat.noise
+        return repeat
 
     def replay(self, knobs: Knobs, goal: Position, options: TraceOptions) -> Replayed:
         """Runs a trial that is known to match once more, with its operators traced."""
@@ -149,24 +175,27 @@ class Direction:
             return f"differs from the {self._toward} at step {step}"
         return f"matches the {self._toward} through step {step - 1}"
 
-    def _record_reaching(self, knobs: Knobs, goal: Position) -> Record | None:
+    def _rerun_reaching(self, knobs: Knobs, goal: Position) -> Rerun:
         """The search's own trial with these knobs, unless it was stopped too soon."""
         rerun = self.reruns.get(knobs)
         if rerun and rerun.record and (not rerun.stopped_early or self._numbering.end_of(rerun.record) > goal.step):
-            return rerun.record
-        return self._runner.run(self._recipe(knobs), self._request("control", knobs, goal)).record
+            return rerun
+        return self._runner.run(self._recipe(knobs), self._request("control", knobs, goal))
 
-    def _disagreement(self, knobs: Knobs, first: Record, draw: int, goal: Position) -> Disagreement | None:
+    def _run_repeat(self, knobs: Knobs, first: Rerun, draw: int, goal: Position) -> _Repeat:
+        original = first.record
+        assert original
+
         def describe(rerun: Rerun) -> str:
-            if at := self._numbering.divergence(first, rerun.record):
+            if at := self._numbering.divergence(original, rerun.record):
                 return f"differs from its own rerun at step {at.step}"
             return rerun.error or "matches its own rerun"
 
         recipe = replace(self._recipe(knobs), draw=draw)
         request = self._request("control", knobs, goal)
-        second = self._runner.run(recipe, request, describe=describe, until=self._numbering.parts_from(first))
-        at = self._numbering.divergence(first, second.record)
-        if at is None or second.record is None:
-            return None
-        sightings = read_sightings(second.folder)
-        return Disagreement(self._set_back(knobs), at, (FIRST_DRAW, draw), first, second.record, sightings)
+        second = self._runner.run(recipe, request, describe=describe, until=self._numbering.parts_from(original))
+        noise = None
+        if second.record and (at := self._numbering.divergence(original, second.record)):
+            sightings = first.sightings, second.sightings
+            noise = Disagreement(self._set_back(knobs), at, (FIRST_DRAW, draw), original, second.record, sightings)
+        return _Repeat(goal, self.timeline.reach(second.record, goal), noise)

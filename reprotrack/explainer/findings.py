@@ -9,6 +9,7 @@ from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.operators import Traced
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.search import Knobs, SearchLog, SearchResult
+from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.results.comparison import Suspect
 from reprotrack.results.explanation import Outcome
 from reprotrack.results.trial import Trial
@@ -43,6 +44,8 @@ class Findings:
 
     noise: Disagreement | None = None
     remedies: Knobs | None = None  # None until their search has ended
+    reads_unset_memory: bool = False  # reruns agree only while new memory is filled
+    uncontrolled: list[Sighting] = field(default_factory=list)  # the chance that no draw fixes
     traced: Traced | None = None
 
     outcome: Outcome | None = None  # None while it is open

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from reprotrack.explainer.positions import Position
 from reprotrack.explainer.search import Knobs
 from reprotrack.explainer.timeline import Timeline
-from reprotrack.observed.trial.entropy import Sighting
+from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.results.comparison import Divergence, Side
 from reprotrack.schema.record import Record
 
@@ -21,14 +21,32 @@ class Disagreement:
     draws: tuple[int, int]
     first: Record
     second: Record
-    sightings: tuple[Sighting, ...]  # where the second trial took chance from
+    sightings: tuple[tuple[Sighting, ...], tuple[Sighting, ...]]  # where each took chance from
 
     @property
     def side(self) -> Side:
         return "baseline" if self.set_back else "candidate"
 
+    @property
+    def changing_seeds(self) -> tuple[str, ...]:
+        """The lines that gave one seed in each trial, and not the same. A constant must not replace several seeds."""
+        first, second = map(_seeds_by_line, self.sightings)
+        return tuple(
+            line
+            for line, seeds in first.items()
+            if len(seeds) == len(second.get(line, ())) == 1 and seeds != second[line]
+        )
+
     def position_in(self, timeline: Timeline) -> Position:
         return timeline.locate(self.at, self.first)
+
+
+def _seeds_by_line(sightings: tuple[Sighting, ...]) -> dict[str, set[str]]:
+    seeds: dict[str, set[str]] = {}
+    for sighting in sightings:
+        if sighting.source == "fixed-seeds":
+            seeds.setdefault(sighting.place, set()).add(sighting.value)
+    return seeds
 
 
 def changed_seeds(first: Record, second: Record) -> list[str]:

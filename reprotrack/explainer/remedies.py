@@ -1,29 +1,26 @@
-"""The known sources of noise, and the search for the fewest remedies that make two reruns agree."""
+"""The known sources of noise, their remedies, and which of them the evidence points to."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from reprotrack.explainer.noise import Disagreement, changed_seeds
-from reprotrack.explainer.numbering import Numbering
-from reprotrack.explainer.positions import NOWHERE, Position, Reach
-from reprotrack.explainer.search import Knobs, Search, SearchLog, SearchResult, Tier
-from reprotrack.explainer.timeline import Timeline
+from reprotrack.explainer.chance import on_gpu
+from reprotrack.explainer.noise import Disagreement
 from reprotrack.observed.origins import shown_path
-from reprotrack.results.explanation import Noise
-from reprotrack.schema.record import Record
-from reprotrack.trials.launcher import Rerun
+from reprotrack.report.wording import first_few
+from reprotrack.results.explanation import Noise, NoiseKind, Operator
 from reprotrack.trials.recipe import Recipe
-from reprotrack.trials.runner import TrialRequest, TrialRunner
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """One without settings or variables is carried out by observed/trial/entropy.py, which knows it by its name."""
+    """One without settings or variables is carried out in observed/trial/, which knows it by its name.
 
-    kind: Literal["generator", "hash", "kernel"]
+    `fix` must say what the trial does, and no more.
+    """
+
+    kind: NoiseKind
     source: str
     fix: str
     settings: dict[str, str] = field(default_factory=dict)
@@ -37,9 +34,19 @@ REMEDIES = {
     "seed-own-generators": Remedy(
         "generator",
         "a generator of its own (numpy's default_rng or RandomState, or random.Random) is made without a seed",
-        "give a seed to the generator that is made",
+        "give a seed of its own to each generator that is made",
     ),
     "seed-python": Remedy("generator", "Python's random module is not seeded", "call random.seed(0) first"),
+    "seed-python-children": Remedy(
+        "generator",
+        "Python seeds its random module anew in a forked process",
+        "call random.seed in each child process, with a seed of its own",
+    ),
+    "submission-order": Remedy(
+        "order",
+        "results are taken in their order of completion",
+        "take the results in the order in which the work was submitted",
+    ),
     "fixed-entropy": Remedy(
         "generator", "the script reads the system's entropy (os.urandom, secrets, uuid)", "use a seeded generator"
     ),
@@ -55,7 +62,7 @@ REMEDIES = {
         "kernel",
         "a nondeterministic kernel",
         "call torch.use_deterministic_algorithms(True)",
-        settings={"backend.deterministic_algorithms": "warn only"},
+        settings={"backend.deterministic_algorithms": "True"},
     ),
     "cudnn-benchmark-off": Remedy(
         "kernel",
@@ -71,6 +78,12 @@ REMEDIES = {
         variables={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"},
         gpu_only=True,
     ),
+    "deterministic-algorithms-warn-only": Remedy(
+        "kernel",
+        "a nondeterministic kernel",
+        "call torch.use_deterministic_algorithms(True, warn_only=True)",
+        settings={"backend.deterministic_algorithms": "warn only"},
+    ),
     "one-thread": Remedy(
         "kernel",
         "threads add their results in the order they finish",
@@ -80,101 +93,82 @@ REMEDIES = {
 }
 
 
-class RemedyOracle:
-    """The Oracle of the search for remedies. Its knobs are remedies, and each of its trials is a pair of reruns.
-
-    The pair has the two draws that disagreed, and reaches as far as its two reruns agree with each other.
-    """
-
-    def __init__(
-        self, runner: TrialRunner, recipe: Recipe, noise: Disagreement, timeline: Timeline, horizon: Position
-    ) -> None:
-        """`recipe` is that of the trials that disagreed."""
-        self._runner = runner
-        self._recipe = recipe
-        self._noise = noise
-        self._timeline = timeline
-        self.horizon = horizon
-
-    def search(self) -> SearchResult:
-        return Search(self, SearchLog.diverging_at(self._noise.position_in(self._timeline))).run()
-
-    def tiers(self, found: Knobs) -> list[Tier]:
-        likely = _likely_remedies(self._noise, self._recipe)
-        generators = [name for name, remedy in REMEDIES.items() if remedy.kind == "generator"]
-        others = [name for name in generators + _kernel_remedies(self._noise) if name not in likely]
-        return [Tier(likely), Tier(others, likely=False)]
-
-    def trial(self, knobs: Knobs, goal: Position) -> Reach:
-        """Always to the horizon, since a pair that stopped sooner would have to be run again."""
-        recipe = _remedied(self._recipe, knobs)
-        numbering = self._timeline.numbering
-        stop_after = self._timeline.stop_after(self.horizon, numbering.start_of(self._noise.first))
-        request = TrialRequest("remedy", self._noise.side, recipe.remedies, stop_after)
-        one_draw, other_draw = self._noise.draws
-        first = self._runner.run(replace(recipe, draw=one_draw), request).record
-        if first is None or numbering.end_of(first) <= self._noise.at.step:
-            return NOWHERE
-        second = self._runner.run(
-            replace(recipe, draw=other_draw),
-            request,
-            describe=lambda rerun: _pair_text(numbering, first, rerun),
-            until=numbering.parts_from(first),
-        )
-        if at := numbering.divergence(first, second.record):
-            return Reach(self._timeline.locate(at, first), "diverged")
-        if _agree(first, second):
-            return Reach(Position.start_of(self.horizon.step + 1), "stopped")
-        return NOWHERE
-
-    def doubt(self, knobs: Knobs, position: Position) -> None:
-        """A divergence within a pair is noise already, so there is nothing to rule out."""
+def remedied(recipe: Recipe, names: Collection[str], noise: Disagreement) -> Recipe:
+    """Of two remedies that set one thing, the earlier in the table holds."""
+    recipe = replace(recipe, remedies=tuple(sorted(names)))
+    if "fixed-seeds" in names:
+        recipe = replace(recipe, constant_seeds=noise.changing_seeds)
+    for name, remedy in reversed(REMEDIES.items()):
+        if name in names:
+            timetables = {setting: ((0, value),) for setting, value in remedy.settings.items()}
+            recipe = recipe.with_settings(timetables).with_variables(remedy.variables)
+    return recipe
 
 
 def describe_noise(noise: Disagreement, recipe: Recipe, remedies: Collection[str] = ()) -> Noise:
-    """Without remedies that worked, the source is the likeliest one, and is worded so."""
-
-    def source_of(name: str) -> str:
-        return REMEDIES[name].source + _place_text(noise, name, recipe.cwd)
-
+    """Without remedies that worked, the source is not known."""
     at = noise.at
-    if proven := tuple(name for name in REMEDIES if name in remedies):
-        sources = "; ".join(map(source_of, proven))
-        return Noise(noise.side, at.step, at.phase, at.label, REMEDIES[proven[0]].kind, sources, proven)
-    guess = "the source is not known"
-    if likely := _likely_remedies(noise, recipe):
-        guess = f"not proven; the likeliest source: {source_of(likely[0])}"
-    return Noise(noise.side, at.step, at.phase, at.label, "unknown", guess)
+    proven = tuple(name for name in REMEDIES if name in remedies)
+    if not proven:
+        return Noise(noise.side, at.step, at.phase, at.label, "unknown", "the source is not known")
+    sources = "; ".join(_source_text(noise, name, recipe.cwd) for name in proven)
+    return Noise(noise.side, at.step, at.phase, at.label, REMEDIES[proven[0]].kind, sources, proven)
+
+
+def guess_at_noise(noise: Disagreement, recipe: Recipe) -> Noise:
+    """For noise whose remedies were not tried."""
+    described = describe_noise(noise, recipe)
+    if likely := likely_remedies(noise, recipe):
+        guess = f"not proven; the likeliest source: {_source_text(noise, likely[0], recipe.cwd)}"
+        return replace(described, source=guess)
+    return described
 
 
 def noise_fixes(noise: Disagreement, recipe: Recipe, remedies: Collection[str]) -> list[str]:
     return [remedy.fix + _place_text(noise, name, recipe.cwd) for name, remedy in REMEDIES.items() if name in remedies]
 
 
+def _source_text(noise: Disagreement, remedy: str, cwd: str) -> str:
+    return REMEDIES[remedy].source + _place_text(noise, remedy, cwd)
+
+
 def _place_text(noise: Disagreement, remedy: str, cwd: str) -> str:
-    """Names the first line at which the remedy would act, where that is one line."""
-    first = next((sighting for sighting in noise.sightings if sighting.remedy == remedy), None)
-    if first is None or not first.place:
+    """Names the lines at which the remedy acts."""
+    places = [sighting.place for sighting in noise.sightings[1] if sighting.source == remedy and sighting.place]
+    if remedy == "fixed-seeds":
+        places = list(noise.changing_seeds)
+    if not places:
         return ""
-    return f" at {shown_path(first.place, cwd)}"
+    return f" at {first_few([shown_path(place, cwd) for place in places])}"
 
 
-def _likely_remedies(noise: Disagreement, recipe: Recipe) -> list[str]:
-    """Those that the evidence points to, the likeliest first."""
+def likely_remedies(noise: Disagreement, recipe: Recipe, operator: Operator | None = None) -> list[str]:
+    """Those that the evidence points to, the likeliest first. `operator` is the first to differ between two reruns."""
     chance = _chance_remedies(noise, recipe)
-    at = noise.at
-    given = at.phase in ("init", "input", "watch") or at.inputs_equal is False or at.weights_equal is False
-    if given:  # no kernel is known to have computed it from equal values
+    if not _may_be_computed(noise):
         return chance
-    if _on_gpu(noise):
+    kernel_first = operator.kind == "output" if operator else on_gpu(noise.first)
+    if kernel_first:
         return _kernel_remedies(noise) + chance
     return chance + _kernel_remedies(noise)
 
 
+def other_remedies(noise: Disagreement, likely: Collection[str]) -> list[str]:
+    """Those that could act although nothing points to them."""
+    generators = [name for name, remedy in REMEDIES.items() if remedy.kind == "generator" and name != "fixed-seeds"]
+    return [name for name in _kernel_remedies(noise) + generators if name not in likely]
+
+
+def _may_be_computed(noise: Disagreement) -> bool:
+    """Whether a kernel may have computed the first differing tensor from equal values."""
+    at = noise.at
+    return not (at.phase in ("init", "input", "watch") or at.inputs_equal is False or at.weights_equal is False)
+
+
 def _chance_remedies(noise: Disagreement, recipe: Recipe) -> list[str]:
-    sighted = {sighting.remedy for sighting in noise.sightings}
-    names = [name for name in REMEDIES if name in sighted and name.startswith("seed-")]
-    if not names and changed_seeds(noise.first, noise.second):
+    sighted = {sighting.source for sighting in noise.sightings[1]}
+    names = [name for name in REMEDIES if name in sighted and name.startswith(("seed-", "submission-"))]
+    if noise.changing_seeds:
         names.append("fixed-seeds")
     if recipe.random_hash:
         names.append("PYTHONHASHSEED")
@@ -183,30 +177,4 @@ def _chance_remedies(noise: Disagreement, recipe: Recipe) -> list[str]:
 
 def _kernel_remedies(noise: Disagreement) -> list[str]:
     kernels = [name for name, remedy in REMEDIES.items() if remedy.kind == "kernel"]
-    return [name for name in kernels if _on_gpu(noise) or not REMEDIES[name].gpu_only]
-
-
-def _on_gpu(noise: Disagreement) -> bool:
-    device = noise.first.facts.get("observed.device")
-    return device is not None and "cuda" in (device.value or "")
-
-
-def _remedied(recipe: Recipe, names: Knobs) -> Recipe:
-    recipe = replace(recipe, remedies=tuple(sorted(names)))
-    for name in recipe.remedies:
-        remedy = REMEDIES[name]
-        timetables = {setting: ((0, value),) for setting, value in remedy.settings.items()}
-        recipe = recipe.with_settings(timetables).with_variables(remedy.variables)
-    return recipe
-
-
-def _agree(first: Record, second: Rerun) -> bool:
-    return second.record is not None and second.record.hash == first.hash
-
-
-def _pair_text(numbering: Numbering, first: Record, second: Rerun) -> str:
-    if at := numbering.divergence(first, second.record):
-        return f"differs from its own rerun at step {at.step}"
-    if _agree(first, second):
-        return "matches its own rerun"
-    return second.error or "recorded other sites than its own rerun"
+    return [name for name in kernels if on_gpu(noise.first) or not REMEDIES[name].gpu_only]

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from reprotrack.diff.compare import compare_records
+from reprotrack.explainer.chance import REPEATS_OF_A_CAUSE, REPEATS_OF_ONE_SET_UP, uncontrolled
 from reprotrack.explainer.direction import Direction
 from reprotrack.explainer.findings import Findings
 from reprotrack.explainer.noise import Disagreement, changed_seeds
 from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.operators import Replay, Replayed, Traced, find_operator
 from reprotrack.explainer.positions import Position, Reach
-from reprotrack.explainer.remedies import RemedyOracle, describe_noise
+from reprotrack.explainer.remedies import REMEDIES, describe_noise, likely_remedies
+from reprotrack.explainer.remedy_search import RemedyOracle
 from reprotrack.explainer.restarts import restart_facts
 from reprotrack.explainer.search import NO_KNOBS, Knobs, Search, SearchLog, SearchResult, Tier
 from reprotrack.explainer.timeline import Timeline
 from reprotrack.observed.trial.orders import TraceOptions
+from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.results.comparison import Comparison, Divergence, Side, Suspect
 from reprotrack.results.explanation import Outcome
 from reprotrack.schema.record import Record
@@ -37,7 +41,8 @@ class Explainer:
 
     1. Control. The candidate, unchanged, must repeat its own record past the point where the runs part. If it does not,
        repeats tell noise from a machine that has changed since.
-    2. Search. Knobs are set back until a trial matches the baseline. That trial's own record must show them.
+    2. Search. Knobs are set back until a trial matches the baseline. That trial's own record must show them. Where
+       the script takes chance from somewhere, the trials with and without each cause are repeated; see chance.py.
     3. The other direction. With everything but the causes set back, a trial must give the candidate. Further knobs that
        this takes act only together with the causes.
     4. Challenge. A surprising cause must hold under other draws too.
@@ -97,6 +102,7 @@ class Explainer:
             findings.interrupted = True
         findings.horizon = self._forward.horizon
         findings.horizon_is_noise = self._forward.noise is not None
+        findings.uncontrolled = self._uncontrolled()
         findings.trials = tuple(self._runner.trials)
         findings.refusals = tuple(self._runner.refusals)
         return findings
@@ -111,10 +117,18 @@ class Explainer:
         if operators and findings.forward and findings.outcome in ("confirmed", "out_of_budget"):
             self._trace_cause(findings.forward.knobs)
         if findings.noise and findings.outcome == "nondeterministic":
-            remedies = self._find_remedies(findings.noise)
-            kind = describe_noise(findings.noise, self._knob_set.base, remedies).kind
-            if operators and kind in ("kernel", "unknown"):
-                self._trace_noise(findings.noise)
+            self._examine_noise(findings.noise, operators=operators)
+
+    def _uncontrolled(self) -> list[Sighting]:
+        return uncontrolled(self._runner.sightings, self._candidate)
+
+    def _takes_chances(self) -> bool:
+        """An unseeded generator counts too: a knob may do no more than shift which of its numbers are used."""
+        unseeded = any(sighting.source.startswith("seed-") for sighting in self._runner.sightings)
+        return unseeded or bool(self._uncontrolled())
+
+    def _draws_for_rare_noise(self) -> int:
+        return REPEATS_OF_ONE_SET_UP if self._takes_chances() else _DRAWS_FOR_RARE_NOISE
 
     def _cheaply_beyond(self, position: Position, limit: Position) -> Position:
         """`limit` if getting there takes little longer than to `position`, else the end of that step."""
@@ -155,7 +169,7 @@ class Explainer:
             findings.noise = noise
         else:  # rare noise takes more steps or more draws to show
             goal = self._cheaply_beyond(reach.position, self._end)
-            findings.noise = self._control.repeat(NO_KNOBS, goal, draws=_DRAWS_FOR_RARE_NOISE)
+            findings.noise = self._control.repeat(NO_KNOBS, goal, draws=self._draws_for_rare_noise())
             if findings.noise is None:
                 seeds = changed_seeds(self._candidate, control)
                 findings.changed_seeds = [name for name in seeds if self._candidate.facts[name].value != "unseeded"]
@@ -196,22 +210,45 @@ class Explainer:
         return "confirmed"
 
     def _search(self, direction: Direction, log: SearchLog, start: Knobs) -> SearchResult:
+        """Searches again whenever repeats show that a divergence was noise."""
+        while True:
+            result = Search(direction, log).run(start)
+            horizon = direction.horizon
+            if not result.complete:
+                self._look_for_noise(direction, log, result)
+            elif self._takes_chances():
+                self._rule_out_luck(direction, log, result, start)
+            if direction.horizon == horizon:
+                return result
+            if not result.complete and not log.reaches[result.knobs].passes(direction.horizon):
+                return result
+
+    def _rule_out_luck(self, direction: Direction, log: SearchLog, result: SearchResult, start: Knobs) -> None:
+        """Repeats the match, and the trial without each knob, in turns. Noise among them moves the horizon back."""
+        added = result.knobs - start
+        if not added:
+            return
+        lacking = [result.knobs - {name} for name in sorted(added & result.acting)] or [start]
+        partings = {knobs: log.reaches[knobs].position for knobs in lacking}
+        partings[result.knobs] = max(partings.values())
+        rounds = zip(*(direction.steady_repeats(knobs, at) for knobs, at in partings.items()), strict=False)
+        for _ in islice(rounds, REPEATS_OF_A_CAUSE):
+            pass
+
+    def _look_for_noise(self, direction: Direction, log: SearchLog, result: SearchResult) -> None:
         """A divergence that no knob removes may yet be noise that the first draws did not show."""
-        result = Search(direction, log).run(start)
         stuck = log.reaches[result.knobs]
-        if result.complete or stuck.crashed:
-            return result
+        if stuck.crashed:
+            return
         knobs = log.widest if direction is self._forward else result.knobs
         goal = self._cheaply_beyond(stuck.position, direction.horizon)
         if self._knob_set.untestable(self._comparison.suspects, self._findings.search.breaking):
-            direction.repeat(knobs, goal, draws=1)  # one of those is the likelier cause
-        elif noise := direction.repeat(knobs, goal, draws=_DRAWS_FOR_RARE_NOISE):
+            draws = _DRAWS_FOR_RARE_NOISE if self._takes_chances() else 1  # one of those is the likelier cause
+            direction.repeat(knobs, goal, draws=draws)
+        elif noise := direction.repeat(knobs, goal, draws=self._draws_for_rare_noise()):
             # Nothing else is left to blame, so the noise counts even if these draws showed it only later.
             direction.noise = direction.noise or noise
             direction.horizon = min(direction.horizon, stuck.position.just_before())
-        if stuck.passes(direction.horizon):
-            return Search(direction, log).run(start)
-        return result
 
     def _tiers(self, found: Knobs) -> Iterator[Tier]:
         """One for each depth. Below the roots, only the knobs that the trials so far have not brought back anyway."""
@@ -315,15 +352,48 @@ class Explainer:
 
     # 5. The details.
 
-    def _find_remedies(self, noise: Disagreement) -> Knobs:
+    def _examine_noise(self, noise: Disagreement, *, operators: bool) -> None:
+        """Where a kernel is the likeliest source, its operator comes first: that is an answer even without a remedy."""
+        findings, recipe = self._findings, self._knob_set.base
+        likely = likely_remedies(noise, recipe)
+        if operators and likely and REMEDIES[likely[0]].kind == "kernel":
+            self._trace_noise(noise)
+        self._find_remedies(noise)
+        kind = describe_noise(noise, recipe, findings.remedies or NO_KNOBS).kind
+        if operators and kind in ("kernel", "unknown") and not (findings.traced or findings.reads_unset_memory):
+            self._trace_noise(noise)
+
+    def _find_remedies(self, noise: Disagreement) -> None:
+        findings = self._findings
         start = noise.position_in(self._candidates)
         horizon = max(self._cheaply_beyond(start, self._end), Position.end_of(start.step))
         recipe = self._knob_set.recipe(noise.set_back)
-        remedies = RemedyOracle(self._runner, recipe, noise, self._candidates, horizon).search()
-        self._findings.remedies = remedies.knobs
-        if remedies.knobs and not remedies.complete:
-            self._findings.notes.append("With these remedies reruns agree for longer, but not to the end.")
-        return remedies.knobs
+        operator = findings.traced.operator if findings.traced else None
+        likely = likely_remedies(noise, recipe, operator)
+        oracle = RemedyOracle(self._runner, recipe, noise, likely, self._candidates, horizon)
+        found = oracle.search()
+        kernel_seen = operator is not None and operator.kind == "output"
+        holds = bool(found.knobs) and self._remedies_hold(oracle, found.knobs, kernel_seen=kernel_seen)
+        findings.remedies = found.knobs if holds else NO_KNOBS
+        if holds and not found.complete:
+            findings.notes.append("With these remedies reruns agree for longer, but not to the end.")
+
+    def _remedies_hold(self, oracle: RemedyOracle, remedies: Knobs, *, kernel_seen: bool) -> bool:
+        """If they do not, the findings tell why."""
+        findings, names = self._findings, ", ".join(sorted(remedies))
+        filled = oracle.rests_on_filled_memory(remedies)
+        repeats = _DRAWS_FOR_A_SURPRISE if filled else 0  # the trial without the fill may have differed by chance
+        if self._uncontrolled() and not kernel_seen:
+            repeats = REPEATS_OF_ONE_SET_UP
+        if not oracle.holds_in_repeats(remedies, repeats):
+            findings.notes.append(f"Two reruns agreed with {names}, but a further one did not.")
+        elif filled:
+            findings.reads_unset_memory = True
+        elif oracle.spoils_the_loss(remedies):
+            findings.notes.append(f"Reruns agree with {names}, but only on a loss that is no longer finite.")
+        else:
+            return True
+        return False
 
     def _trace_cause(self, causes: Knobs) -> None:
         trials = {"baseline": (self._forward, causes), "candidate": (self._control, NO_KNOBS)}

@@ -5,11 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 
-from reprotrack.report.wording import count, fact_text, labelled, one_line, verdict_text
+from reprotrack.report.wording import count, fact_text, first_few, labelled, one_line, verdict_text
 from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, Untested
 from reprotrack.results.trial import Proposal, Trial
 
-_MOST_NAMES = 6
 _MOST_EFFECTS = 3
 _MOST_REMAINING = 8
 _MOST_KERNELS = 3
@@ -74,22 +73,15 @@ def trial_text(trial: Trial) -> str:
     """What a trial is about to do."""
     action = _PURPOSES[trial.purpose]
     if trial.changes and trial.purpose in ("control", "operator"):
-        action += f" with {_names(trial.changes)} set back"
+        action += f" with {first_few(trial.changes)} set back"
     elif trial.changes:
-        action += f" {_names(trial.changes)}"
+        action += f" {first_few(trial.changes)}"
     length = "to the end" if trial.stop_after is None else f"to step {trial.stop_after}"
     return one_line(f"trial {trial.number}: {action}, {length}")
 
 
-def _names(names: Sequence[str]) -> str:
-    text = ", ".join(names[:_MOST_NAMES])
-    if len(names) > _MOST_NAMES:
-        text += f" and {len(names) - _MOST_NAMES:,} more"
-    return text
-
-
 def _ids(changes: Sequence[Change]) -> str:
-    return _names([change.id for change in changes])
+    return first_few([change.id for change in changes])
 
 
 def _cause_lines(causes: Sequence[Cause]) -> Iterator[str]:

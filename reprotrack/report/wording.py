@@ -164,3 +164,10 @@ def state_text(first: Divergence) -> str:
 def replica_text(at: Location | PublicLocation, other_rank: int) -> str:
     place = f"step {at.step}, {at.phase}, {site_label(at.site, at.path)}"
     return f"rank {at.rank} disagrees with rank {other_rank} at {place}"
+
+
+def first_few(names: Sequence[str], most: int = 6) -> str:
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text

@@ -9,6 +9,7 @@ from reprotrack.results.comparison import Side
 from reprotrack.results.trial import Trial
 
 Outcome = Literal["identical", "confirmed", "nondeterministic", "unexplained", "not_reproduced", "out_of_budget"]
+NoiseKind = Literal["generator", "hash", "order", "memory", "kernel", "unknown"]
 OperatorKind = Literal[
     "output",  # equal inputs gave another output
     "random",  # the same, from an operator that draws
@@ -46,7 +47,7 @@ class Noise:
     step: int
     phase: str
     site: str
-    kind: Literal["generator", "hash", "kernel", "unknown"]
+    kind: NoiseKind
     source: str  # in words
     remedies: tuple[str, ...] = ()  # the smallest set found that makes two reruns agree
 

@@ -12,6 +12,7 @@ from enum import IntEnum
 from reprotrack.facts.details import Listing, Spelling
 from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.observed.trial.orders import Timetable
+from reprotrack.report.wording import first_few
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
 from reprotrack.trials.recipe import Recipe
@@ -124,6 +125,8 @@ def timetable_of(fact: Fact) -> Timetable:
 
 def setting_knob(old: Fact) -> Knob:
     fix = f"set {old.id} to {old.value} in the script"
+    if old.changes:
+        fix += f", then {first_few([f'to {value} from step {step}' for step, value in old.changes])}"
     return Knob(Depth.FORCED, lambda recipe: recipe.with_settings({old.id: timetable_of(old)}), fix)
 
 
@@ -153,11 +156,12 @@ def _imported(fact: Fact | None) -> list[str]:
 
 
 def listing_knob(folder: str, old: Fact, new: Fact, *, echo: bool) -> Knob:
-    order = {folder: listing_order(old, new)}
+    names = listing_order(old, new)
+    order = {folder: names}
     return Knob(
         Depth.FORCED if echo else Depth.ROOT,
         turn=lambda recipe: replace(recipe, listings=recipe.listings | order),
-        fix=f"sort the listing of {old.id.removeprefix('listing.')} in the script",
+        fix=f"take the entries of {old.id.removeprefix('listing.')} in the baseline's order: {first_few(names)}",
     )
 
 

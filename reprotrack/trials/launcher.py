@@ -17,6 +17,7 @@ from reprotrack.launch.recorded_command import Launch
 from reprotrack.observed.plan import Plan
 from reprotrack.observed.trial import extension
 from reprotrack.observed.trial.orders import STOP_FILE, Orders, read_refusal, write_orders
+from reprotrack.observed.trial.sightings import Sighting, read_sightings
 from reprotrack.results.trial import Trial
 from reprotrack.schema.record import Record, open_record
 from reprotrack.schema.run import RunInfo, write_run
@@ -39,6 +40,7 @@ class Rerun:
     folder: Path  # what our code inside it wrote
     error: str = ""  # why it did not finish
     refused: bool = False  # it was we who ended it, since a shield or a knob could not be set up
+    sightings: tuple[Sighting, ...] = ()
 
     @property
     def stopped_early(self) -> bool:
@@ -99,7 +101,8 @@ class TrialLauncher:
         if refusal := read_refusal(shared):
             return Rerun(None, shared, refusal, refused=True)
         error_text = _failure(info, log)
-        return Rerun(_open_or_none(launch.folder), shared, error_text, refused=error_text.startswith(enter.NOT_RAISED))
+        refused = error_text.startswith(enter.NOT_RAISED)
+        return Rerun(_open_or_none(launch.folder), shared, error_text, refused, read_sightings(shared))
 
     def _prepare_launch(self, recipe: Recipe, trial: Trial, shield: PreparedShield, shared: Path) -> Launch:
         orders = Orders(
@@ -109,6 +112,7 @@ class TrialLauncher:
             listings=recipe.listings,
             draw=recipe.draw,
             remedies=recipe.remedies,
+            constant_seeds=recipe.constant_seeds,
             hide_hash_seed=recipe.random_hash,
             trace=recipe.trace,
         )

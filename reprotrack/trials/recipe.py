@@ -33,6 +33,7 @@ class Recipe:
     listings: dict[str, tuple[str, ...]] = field(default_factory=dict)
     draw: int = FIRST_DRAW
     remedies: tuple[str, ...] = ()
+    constant_seeds: tuple[str, ...] = ()
     trace: TraceOptions | None = None
 
     @property

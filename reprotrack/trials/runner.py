@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.report.wording import count
 from reprotrack.results.comparison import Side
 from reprotrack.results.trial import Budget, Purpose, Trial
@@ -38,6 +39,7 @@ class TrialRunner:
         self._deadline = time.monotonic() + budget.seconds
         self.trials: list[Trial] = []
         self.refusals: list[str] = []  # why trials were stopped for want of a shield or a knob
+        self.sightings: dict[Sighting, None] = {}  # of all the trials, in order
 
     @property
     def seconds_left(self) -> float:
@@ -66,6 +68,7 @@ class TrialRunner:
                 self._check_time()  # a trial that our deadline ended says nothing about the script
             if rerun.refused and rerun.error not in self.refusals:
                 self.refusals.append(rerun.error)
+            self.sightings.update(dict.fromkeys(rerun.sightings))
             result = describe(rerun)
             return rerun
         finally:

@@ -49,6 +49,7 @@ def test_tf32_is_confirmed_with_the_kernel_on_each_side():
     assert (operator.baseline.name, operator.candidate.name) == ("aten.addmm", "aten.addmm")
     assert (operator.kind, operator.nearer) == ("output", "baseline")
     assert operator.max_ulp > 100
+    assert not any("digest" in name for name in operator.baseline.kernels + operator.candidate.kernels)
     assert () != operator.baseline.kernels != operator.candidate.kernels != ()
 
 
@@ -63,7 +64,8 @@ def test_an_atomic_scatter_is_nondeterministic_and_has_a_remedy():
     found = shown(explain(operators=True))
     assert found.outcome == "nondeterministic"
     assert found.noise.kind == "kernel"
-    assert "deterministic-algorithms" in found.noise.remedies
+    assert found.noise.remedies == ("deterministic-algorithms",)
+    assert [trial.purpose for trial in found.trial_log] == 2 * ["control"] + 2 * ["operator"] + 3 * ["remedy"]
     assert (found.operator.baseline.name, found.operator.candidate.name) == ("aten.index_add", "aten.index_add")
 
 

@@ -166,7 +166,7 @@ def test_a_seed_that_changes_by_the_day_is_noise_although_todays_reruns_agree():
 
     found = explain_simulated(program, {"seed.torch": "1"}, {"seed.torch": "2"}, here={"seed.torch": "3"})
     assert (found.outcome, found.noise.kind) == ("nondeterministic", "generator")
-    assert found.fix == ("use a constant seed", "then record both runs again")
+    assert found.fix == ("use a constant seed   (not tried)", "then record both runs again")
 
 
 # Noise.
@@ -185,7 +185,7 @@ def test_noise_gets_the_one_remedy_that_ends_it():
 def test_noise_that_no_remedy_ends_is_said_to_be_unknown():
     found = explain(lambda run, step: run.draw)
     assert (found.outcome, found.noise.kind, found.noise.remedies) == ("nondeterministic", "unknown", ())
-    assert found.summary.endswith("from step 0 on. No known remedy makes two reruns agree.")
+    assert found.summary.endswith("from step 0 on. No known remedy makes reruns agree.")
 
 
 def test_late_noise_does_not_hide_an_earlier_cause():

@@ -1,8 +1,10 @@
 """Each source of chance in real trials. test_decisions.py has what is concluded from noise."""
 
+import textwrap
+
 import pytest
 
-from tests.support.scenes import explain, run, script, story
+from tests.support.scenes import causes, explain, run, script, story
 
 RANDOM_HASH = {"PYTHONHASHSEED": None}
 SOURCES = {
@@ -39,7 +41,8 @@ def test_two_sources_need_both_remedies_and_the_fix_names_the_line():
     found = explain("a", differing_pair(env=RANDOM_HASH))
     assert found.noise.remedies == ("seed-own-generators", "PYTHONHASHSEED"), story(found)
     line = path.read_text().splitlines().index("own = random.Random()") + 1
-    assert found.fix[:2] == (f"give a seed to the generator that is made at train.py:{line}", "export PYTHONHASHSEED=0")
+    assert found.fix[0].endswith(f"each generator that is made at train.py:{line}")
+    assert found.fix[1] == "export PYTHONHASHSEED=0"
 
 
 @pytest.mark.slow
@@ -51,3 +54,49 @@ def test_a_coin_flip_never_passes_for_a_cause(coin):
     for pair in (("a", other), (other, "a")):
         found = explain(*pair)
         assert found.outcome == "nondeterministic", story(found)
+
+
+RACE = """
+import multiprocessing, random, time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+def fetch(shard):
+    time.sleep(float.fromhex("0x0." + open("/dev/urandom", "rb").read(2).hex()) / 20)
+    return random.Random(shard).random()
+"""
+POOLS = {
+    "threads": """
+        with ThreadPoolExecutor(5) as pool:
+            shards = [job.result() for job in as_completed({pool.submit(fetch, n) for n in range(5)})]
+    """,
+    "processes": """
+        with multiprocessing.Pool(5) as pool:
+            shards = list(pool.imap_unordered(fetch, range(5)))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", POOLS)
+def test_results_taken_as_they_complete_are_named_with_their_line(pool):
+    path = script(RACE + textwrap.dedent(POOLS[pool]), "hash(tuple(shards)) % 1009", steps=2)
+    found = explain("a", differing_pair("--shown", "2"))
+    assert (found.noise.kind, found.noise.remedies) == ("order", ("submission-order",)), story(found)
+    line = next(number for number, text in enumerate(path.read_text().splitlines(), 1) if "shards =" in text)
+    assert found.fix[0].endswith(f"train.py:{line}")
+
+
+@pytest.mark.slow
+def test_a_constant_is_no_remedy_for_seeds_that_must_differ_among_themselves():
+    setup = "import numpy\nshards = [numpy.random.default_rng(id(object()) + n).random() for n in range(3)]"
+    script(setup, "sum(shards)", steps=2)
+    found = explain("a", differing_pair())
+    assert (found.outcome, found.noise.remedies) == ("nondeterministic", ()), story(found)
+
+
+@pytest.mark.slow
+def test_a_cause_in_a_script_that_starts_a_thread_is_repeated():
+    script("import threading\nthreading.Thread(target=print).start()", steps=2)
+    run("a")
+    run("b", "--rate", "2")
+    found = explain()
+    assert (causes(found), found.trials) == ({"arg.rate"}, 13), story(found)

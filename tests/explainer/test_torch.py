@@ -138,3 +138,16 @@ def test_one_job_of_a_hydra_sweep_is_rerun_alone(hydra_app):
     hydra_app("reprotrack.out=sweep", "gain=1,2", "--multirun")
     found = explain("sweep/0", "sweep/1")
     assert (causes(found), found.fix) == ({"config.gain"}, ("pass gain=1",))
+
+
+@pytest.mark.slow
+def test_weights_that_a_checkpoint_left_out_are_named():
+    network = "model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))\n"
+    python("-c", f"import torch\n{network}torch.save(model[:1].state_dict(), 'trunk.pt')")
+    train(f"torch.manual_seed(int(sys.argv[1]))\n{network}model.load_state_dict(torch.load('trunk.pt'), strict=False)")
+    run("a", "1")
+    run("b", "2")
+    found = explain()
+    assert causes(found) == {"arg.1"}
+    assert "read trunk.pt, yet the seed decides 1.weight, 1.bias: not loaded" in found.summary
+    assert found.trials == 3, story(found)

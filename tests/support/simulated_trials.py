@@ -6,7 +6,7 @@ phase, or raises Crash.
 
 import os
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.explainer.conclusion import Conclusion
 from reprotrack.explainer.restarts import in_order_of_trial
 from reprotrack.explainer.stages import Explainer
+from reprotrack.observed.trial.orders import first_value
 from reprotrack.results.comparison import Suspect
 from reprotrack.results.trial import DEFAULT_BUDGET
 from reprotrack.schema.facts import Fact
@@ -37,6 +38,8 @@ class Run:
     draw: int  # another one in each recorded run
     remedies: tuple = ()
     is_trial: bool = False
+    settings: dict = field(default_factory=dict)  # those that a trial pins
+    sightings: list = field(default_factory=list)  # a program adds its own
 
     def __getitem__(self, variable):
         return float(self.facts.get(f"env.{variable}", 0))
@@ -71,10 +74,11 @@ class SimulatedLauncher:
 
     def launch(self, recipe, trial, until, seconds_left):
         variables = {f"env.{name}": value for name, value in recipe.variables.items() if value is not None}
-        run = Run({**self._machine, **variables}, recipe.draw, recipe.remedies, is_trial=True)
+        settings = {name: first_value(timetable) for name, timetable in recipe.settings.items()}
+        run = Run({**self._machine, **variables}, recipe.draw, recipe.remedies, is_trial=True, settings=settings)
         folder = self._scratch / str(trial.number)
         record, error = record_of(folder, self._program, run, trial.stop_after)
-        return Rerun(record, folder, error)
+        return Rerun(record, folder, error, sightings=tuple(run.sightings))
 
     def change_shield(self, error):
         return False

@@ -6,40 +6,27 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh32_intdigest
 
-from reprotrack.observed.origins import direct_caller, file_of, origin, users_frame
+from reprotrack.observed.origins import file_of, origin
 from reprotrack.observed.patching import Patches, look_up
-from reprotrack.observed.trial.orders import FIRST_DRAW, append_line, read_lines
+from reprotrack.observed.trial.orders import Orders
+from reprotrack.observed.trial.sightings import Sighting, SightingLog, is_called_from, place_of
 
 if TYPE_CHECKING:
     from reprotrack.observed.patching import OnImport
 
 FORWARDS_CALLS = True  # see origins.py
 
-_SIGHTINGS_FILE = "entropy.txt"
 _CLOCKS = ("time", "perf_counter", "monotonic")  # each also with "_ns"
 _FIXED_TIME = 10**9
 _FIXED_PID = 4321
 _PASS_ENTROPY_ON = ("secrets", "uuid", "random")  # modules of Python that read it for their caller
-
-
-class Sighting(NamedTuple):
-    """A use of chance."""
-
-    remedy: str  # which would end it
-    place: str  # "FILE:LINE"; empty for a global generator, which is drawn from in many places
-
-
-def read_sightings(folder: os.PathLike[str]) -> tuple[Sighting, ...]:
-    """Those of all a trial's processes, in the order in which they came."""
-    lines = read_lines(os.path.join(folder, _SIGHTINGS_FILE))
-    return tuple(Sighting(*line.split("\t", 1)) for line in lines if "\t" in line)
 
 
 class Entropy:
@@ -49,28 +36,29 @@ class Entropy:
     draws show the noise. A remedy, known here by its name, gives its source the same values in every draw.
 
     Invariants:
-    - A seed that the script gives is kept, unless the remedy "fixed-seeds" is tried.
+    - A seed that the script gives is kept, except on the lines that the remedy "fixed-seeds" names.
+    - Generators that would have had different numbers, as in two workers, do not get the same ones.
     - The clock, the process id and the system's entropy stay real, unless their remedy is tried. Even then libraries
       keep the real ones, so that their time-outs and locks work.
     """
 
-    def __init__(self, draw: int, remedies: Collection[str], folder: str, patches: Patches) -> None:
-        self._draw = draw
-        self._remedies = remedies
-        self._path = os.path.join(folder, _SIGHTINGS_FILE)
+    def __init__(self, orders: Orders, sightings: SightingLog, patches: Patches) -> None:
+        self._draw = orders.draw
+        self._remedies = orders.remedies
+        self._constant_seeds = list(orders.constant_seeds)
+        self._sightings = sightings
         self._patches = patches
-        self._noted: set[Sighting] = set()
+        self._forks = [0]  # how many children each of this process's ancestors had had, and then this one
         self._seeds_given: Counter[tuple[str, str]] = Counter()  # by remedy and function of the script
         self._ticks = 0
         # By remedy, for each global generator that the script has not seeded: whether it has been drawn from.
         self._unseeded: dict[str, Callable[[], bool]] = {}
 
     def install(self, on_import: OnImport) -> None:
+        os.register_at_fork(after_in_parent=self._count_fork, after_in_child=partial(self._forks.append, 0))
         on_import("random", self._seed_python)
         on_import("numpy.random", self._seed_numpy)
         on_import("torch", self._seed_torch)
-        if self._draw == FIRST_DRAW and not self._remedies:
-            return  # only the search for noise has a use for the rest
         for clock in _CLOCKS:
             self._patches.intercept(time, clock, partial(self._read_clock, 1e-3))
             self._patches.intercept(time, f"{clock}_ns", partial(self._read_clock, 10**6))
@@ -82,20 +70,23 @@ class Entropy:
         for remedy in list(self._unseeded):
             self._note_if_drawn_from(remedy)
 
+    def _count_fork(self) -> None:
+        self._forks[-1] += 1
+
     # The libraries.
 
     def _seed_python(self, random: Any) -> None:
         seed = look_up(random, "seed")
         self._seed_global("seed-python", seed, random.getstate)
-        if "seed-python" in self._remedies:
-            os.register_at_fork(after_in_child=partial(seed, 0))  # Python reseeds a child from the system
+        if "seed-python-children" in self._remedies:  # Python reseeds a forked child from the system
+            os.register_at_fork(after_in_child=lambda: seed(self._next_seed("seed-python-children")))
         self._patches.intercept(random, "seed", partial(self._reseed_global, "seed-python"))
         self._patches.intercept(random.Random, "seed", self._seed_python_generator)
         self._patches.intercept(random, "_urandom", self._read_entropy)
 
     def _seed_python_generator(self, original: Any, generator: object, /, a: object = None, version: int = 2) -> None:
         # Processes that shared tempfile's names would try each other's files.
-        if a is None and not _is_called_from("tempfile"):
+        if a is None and not is_called_from("tempfile"):
             a = self._seed_for_script("seed-own-generators")
         original(generator, a, version)
 
@@ -125,7 +116,7 @@ class Entropy:
     # Seeds.
 
     def _seed_global(self, remedy: str, seed: Callable[[int], object], state: Callable[[], object]) -> None:
-        seed(self._next_seed(remedy))
+        seed(0 if remedy in self._remedies else self._next_seed(remedy))
         first = state()
         self._unseeded[remedy] = lambda: state() != first
 
@@ -137,10 +128,11 @@ class Entropy:
         return self._pass_seed(original, *args, **kwargs)
 
     def _pass_seed(self, original: Any, /, *args: object, **kwargs: object) -> Any:
-        if isinstance(_first_argument(args, kwargs), int | float):
-            self._sight("fixed-seeds")
-            if "fixed-seeds" in self._remedies:
-                return original(0)
+        seed = _first_argument(args, kwargs)
+        if isinstance(seed, int | float):
+            frame = self._sightings.sight("fixed-seeds", repr(seed))
+            if frame and place_of(frame) in self._constant_seeds:
+                return original(self._constant_seeds.index(place_of(frame)))
         return original(*args, **kwargs)
 
     def _seed_for_script(self, remedy: str) -> int:
@@ -151,12 +143,13 @@ class Entropy:
         number = self._seeds_given[remedy, function]
         self._seeds_given[remedy, function] += 1
         draw = 0 if remedy in self._remedies else self._draw
-        return xxh32_intdigest(ascii((remedy, function, number, draw)).encode())
+        process = os.environ.get("RANK"), self._forks[:-1]
+        return xxh32_intdigest(ascii((remedy, function, number, process, draw)).encode())
 
     # The clock and the system's entropy.
 
     def _fixes_clock(self) -> bool:
-        if origin(file_of(direct_caller())) != "user":
+        if not _is_called_by_the_script():
             return False
         self._sight("fixed-clock")
         return "fixed-clock" in self._remedies
@@ -172,7 +165,7 @@ class Entropy:
         return _FIXED_PID if self._fixes_clock() else original()
 
     def _read_entropy(self, original: Callable[[int], bytes], size: int) -> bytes:
-        if origin(file_of(direct_caller(*_PASS_ENTROPY_ON))) != "user":
+        if not _is_called_by_the_script(*_PASS_ENTROPY_ON):
             return original(size)
         function = self._sight("fixed-entropy")
         if "fixed-entropy" not in self._remedies:
@@ -184,35 +177,23 @@ class Entropy:
 
     def _sight(self, remedy: str) -> str:
         """Notes the line of the script that is running, and returns the name of its function."""
-        frame = users_frame()
-        if frame is None or _is_importing(frame):  # what a library sets up for itself is not the script's
-            return ""
-        self._note(Sighting(remedy, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
-        return frame.f_code.co_name
+        frame = self._sightings.sight(remedy)
+        return frame.f_code.co_name if frame else ""
 
     def _note_if_drawn_from(self, remedy: str) -> None:
         was_drawn_from = self._unseeded.pop(remedy, None)
         if was_drawn_from and was_drawn_from():
-            self._note(Sighting(remedy, ""))
+            self._sightings.note(Sighting(remedy))
 
-    def _note(self, sighting: Sighting) -> None:
-        if sighting not in self._noted:
-            self._noted.add(sighting)
-            append_line(self._path, "\t".join(sighting))
+
+def _is_called_by_the_script(*through: str) -> bool:
+    """Directly, or through the modules named. Our own hooks read the process id too, and need the real one."""
+    between = (__name__, Patches.__module__, *through)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") in between:
+        frame = frame.f_back
+    return origin(file_of(frame)) == "user"
 
 
 def _first_argument(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return next(iter((*args, *kwargs.values())), None)
-
-
-def _is_importing(frame: FrameType) -> bool:
-    from opcode import opname
-
-    return opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_NAME"
-
-
-def _is_called_from(module: str) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != module:
-        frame = frame.f_back
-    return frame is not None

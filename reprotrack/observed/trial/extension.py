@@ -17,6 +17,8 @@ from reprotrack.observed.trial.entropy import Entropy
 from reprotrack.observed.trial.guard import Guard
 from reprotrack.observed.trial.listings import order_listings
 from reprotrack.observed.trial.orders import STOP_FILE, Orders, Timetable, TraceOptions, first_value, read_orders
+from reprotrack.observed.trial.races import Races
+from reprotrack.observed.trial.sightings import SightingLog
 
 FORWARDS_CALLS = True  # see origins.py
 
@@ -30,6 +32,7 @@ def install(observer: Observer, folder: str) -> None:
     knobs = Guard("a knob could not be applied", folder, observer.on_import)
     shield = Guard("the shield could not be raised", folder, observer.on_import)
     seeds = Guard("the script's generators could not be seeded", folder, observer.on_import)
+    threads = Guard("the script's threads could not be watched", folder, observer.on_import)
 
     if orders.hide_hash_seed:
         _hide_variable("PYTHONHASHSEED")
@@ -39,9 +42,12 @@ def install(observer: Observer, folder: str) -> None:
     shield.run(partial(_raise_shield, orders, folder, shield))
     if orders.listings:
         knobs.run(partial(order_listings, orders.listings, knobs.patches))
-    entropy = Entropy(orders.draw, orders.remedies, folder, seeds.patches)
+    sightings = SightingLog(folder)
+    entropy = Entropy(orders, sightings, seeds.patches)
     seeds.run(partial(entropy.install, seeds.on_import))
-    observer.on_close.append(entropy.note_unseeded_globals)
+    races = Races(orders.remedies, sightings, threads.patches)
+    threads.run(partial(races.install, threads.on_import))
+    observer.on_close += [entropy.note_unseeded_globals, races.note_dates]
     if orders.settings:
         knobs.on_import("torch", partial(_pin, orders.settings, observer, knobs))
     if orders.trace:

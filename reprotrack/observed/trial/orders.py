@@ -36,6 +36,7 @@ class Orders:
     listings: dict[str, tuple[str, ...]]  # by folder: the order of its entries
     draw: int  # seeds whatever the script leaves to chance; see entropy.py
     remedies: tuple[str, ...]
+    constant_seeds: tuple[str, ...]  # the lines, as "FILE:LINE", whose seed is replaced by their number here
     hide_hash_seed: bool  # PYTHONHASHSEED was set for the draw, and the script must not see it
     trace: TraceOptions | None
 

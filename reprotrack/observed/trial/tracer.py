@@ -43,6 +43,8 @@ FORWARDS_CALLS = True  # see origins.py
 _KEPT_BYTES = 512 << 20
 _CODE_LENGTH = 200
 _LABEL = "reprotrack#"  # with a call's number, it names the call to the profiler
+# Our own kernels are launched outside any operator, and the profiler books them on the one before.
+_NOT_THE_OPERATORS = (_LABEL, "Memset", "Memcpy", "digest_", "ulp_")
 
 
 class _DifferingOutput(NamedTuple):
@@ -263,7 +265,7 @@ def _code_at(line: SourceLine) -> str:
 
 
 def _kernels_of(event: Any) -> list[str]:
-    names = [kernel.name for kernel in event.kernels if not kernel.name.startswith((_LABEL, "Memset", "Memcpy"))]
+    names = [kernel.name for kernel in event.kernels if not kernel.name.startswith(_NOT_THE_OPERATORS)]
     for child in event.cpu_children:
         names += _kernels_of(child)
     return names
