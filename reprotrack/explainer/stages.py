@@ -123,9 +123,18 @@ class Explainer:
         return uncontrolled(self._runner.sightings, self._candidate)
 
     def _takes_chances(self) -> bool:
-        """An unseeded generator counts too: a knob may do no more than shift which of its numbers are used."""
+        """An unseeded generator counts too: a knob may do no more than shift which of its numbers are used.
+
+        So does noise that was seen after the runs part. It may begin sooner at other times.
+        """
         unseeded = any(sighting.source.startswith("seed-") for sighting in self._runner.sightings)
-        return unseeded or bool(self._uncontrolled())
+        noise_seen = self._forward.noise is not None or self._control_strayed()
+        return unseeded or noise_seen or bool(self._uncontrolled())
+
+    def _control_strayed(self) -> bool:
+        """Whether it differs from the candidate's record in the step where the runs part."""
+        control = self._findings.control
+        return control is not None and control.end == "diverged" and control.position <= self._first_step
 
     def _draws_for_rare_noise(self) -> int:
         return REPEATS_OF_ONE_SET_UP if self._takes_chances() else _DRAWS_FOR_RARE_NOISE
@@ -242,6 +251,8 @@ class Explainer:
             return
         knobs = log.widest if direction is self._forward else result.knobs
         goal = self._cheaply_beyond(stuck.position, direction.horizon)
+        if self._control_strayed():  # no longer trial is needed to see it
+            goal = min(goal, Position.end_of(stuck.position.step))
         if self._knob_set.untestable(self._comparison.suspects, self._findings.search.breaking):
             draws = _DRAWS_FOR_RARE_NOISE if self._takes_chances() else 1  # one of those is the likelier cause
             direction.repeat(knobs, goal, draws=draws)

@@ -39,7 +39,8 @@ def explanation_text(explanation: Explanation) -> str:
     if explanation.noise:
         lines += labelled("Noise", _noise_lines(explanation.noise))
     if explanation.operator:
-        lines += labelled("Operator", _operator_lines(explanation.operator))
+        of_reruns = explanation.outcome == "nondeterministic"
+        lines += labelled("Operator", _operator_lines(explanation.operator, of_reruns=of_reruns))
     if cleared:
         lines += labelled("Cleared", [f"{count(len(cleared), 'difference')}: {_ids(cleared)}"])
     lines += labelled("Remaining", _remaining_lines(explanation.remaining))
@@ -102,7 +103,8 @@ def _noise_lines(noise: Noise) -> Iterator[str]:
         yield f"reruns agree with: {', '.join(noise.remedies)}"
 
 
-def _operator_lines(operator: Operator) -> Iterator[str]:
+def _operator_lines(operator: Operator, *, of_reruns: bool) -> Iterator[str]:
+    """Two reruns of one set-up are neither the baseline nor the candidate."""
     old, new = operator.baseline, operator.candidate
     name = old.name if old.name == new.name else f"{old.name} → {new.name}"
     yield f"{name}({', '.join(operator.inputs)}) in step {operator.step}: {_OPERATOR_KINDS[operator.kind]}"
@@ -114,14 +116,15 @@ def _operator_lines(operator: Operator) -> Iterator[str]:
         if operator.max_ulp is not None:
             size += f", max {operator.max_ulp:,} ULP"
         yield f"{size} (absolute {operator.max_abs:.2g}, relative {operator.max_rel:.2g})"
-    if operator.nearer:
+    if operator.nearer and not of_reruns:
         nearer = "neither side" if operator.nearer == "neither" else f"the {operator.nearer}"
         yield f"{nearer} is nearer to float64 (error {old.error:.3g} → {new.error:.3g})"
     if old.kernels == new.kernels:
         yield from _kernel_lines("both", old.kernels)
     else:
-        yield from _kernel_lines("baseline", old.kernels)
-        yield from _kernel_lines("candidate", new.kernels)
+        first, second = ("one rerun", "the other") if of_reruns else ("baseline", "candidate")
+        yield from _kernel_lines(first, old.kernels)
+        yield from _kernel_lines(second, new.kernels)
 
 
 def _kernel_lines(side: str, kernels: Sequence[str]) -> list[str]:

@@ -81,6 +81,18 @@ def test_a_lucky_second_cause_is_dropped_and_the_first_stays():
     assert found.notes == ("What is cleared was tested only that far, and may still act later.",)
 
 
+def test_noise_seen_later_in_the_step_puts_the_cause_in_doubt():
+    """Nothing is sighted, as with a GPU's atomic additions. The first value follows A by luck in three draws."""
+    found = explain(lambda run, step: (run["A"] if run.draw in (101, 102, 1, 2, 3) else 0, run.draw))
+    assert found.outcome == "nondeterministic", story(found)
+
+
+def test_a_control_that_strays_after_the_runs_part_needs_one_repeat_to_show_the_noise():
+    found = explain_simulated(lambda run, step: (run.draw == 101, run.draw), {}, {})
+    assert found.outcome == "nondeterministic"
+    assert [trial for trial in trials(found) if trial[0] == "control"] == 2 * [("control", "", 0)]
+
+
 # Remedies.
 
 
