@@ -71,7 +71,7 @@ def _write_record(parent: str, name: str, steps: int, *, last_digest: int) -> Pa
         if step % STEPS_A_CHUNK == 0:
             writer.flush()
     writer.close()
-    write_facts(facts_path(folder, "0"), [])
+    write_facts(facts_path(folder, "0"), [], info.id)
     end_run(folder, info, "finished", 0)
     return trace_path(folder, "0")
 

@@ -38,3 +38,10 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = get_close_matches(typed[:200].lower(), by_lower_case, 1)
     return f' Did you mean "{by_lower_case[close[0]]}"?' if close else ""
+
+
+def first_few(things: Iterable[str], most: int = 6) -> str:
+    """`a, b, c and 4 more`, each once."""
+    distinct = list(dict.fromkeys(things))
+    shown = ", ".join(distinct[:most])
+    return f"{shown} and {len(distinct) - most:,} more" if len(distinct) > most else shown

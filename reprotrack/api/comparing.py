@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +23,7 @@ from reprotrack.results.comparison import ComparisonTable, SiteMap, Subject, Unr
 from reprotrack.results.public_comparison import public_comparison
 from reprotrack.results.run_summary import RunSummary
 from reprotrack.schema.record import Record
+from reprotrack.schema.selection import Selection
 from reprotrack.store import refs as stored
 from reprotrack.store.search import search_runs
 from reprotrack.text import printable
@@ -73,9 +74,24 @@ def compare(
     atol: float | None = None,
     rtol: float | None = None,
     resumed: bool = False,
+    result: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
 ) -> Comparison:
     """Judges two runs, or two files of arrays. The options are those of `reprotrack compare`."""
-    return Comparison(Comparer(checked_tolerance(ulp, atol, rtol), resumed, warn).pair(baseline, candidate))
+    comparer = Comparer(checked_tolerance(ulp, atol, rtol), checked_selection(result, ignore), resumed, warn)
+    return Comparison(comparer.pair(baseline, candidate))
+
+
+def checked_selection(results: str | Iterable[str], ignored: str | Iterable[str]) -> Selection:
+    def patterns(option: str, given: str | Iterable[str]) -> tuple[str, ...]:
+        listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+        for pattern in listed:
+            if not isinstance(pattern, str | os.PathLike) or not os.fspath(pattern).strip():
+                message = f'{option}={pattern!r} is not a pattern. Give a name, or a pattern such as "*.json".'
+                raise ReprotrackError(message, "bad-option")
+        return tuple(map(os.fspath, listed))
+
+    return Selection(patterns("result", results), patterns("ignore", ignored))
 
 
 def checked_tolerance(ulp: int | None, atol: float | None, rtol: float | None) -> Tolerance:
@@ -90,20 +106,21 @@ def checked_tolerance(ulp: int | None, atol: float | None, rtol: float | None) -
 class Comparer:
     """Opens what the user named, and judges it with one set of options."""
 
-    def __init__(self, tolerance: Tolerance, resumed: bool, tell: Tell) -> None:
+    def __init__(self, tolerance: Tolerance, selection: Selection, resumed: bool, tell: Tell) -> None:
+        self._selection = selection
         self._tolerance = tolerance
         self._resumed = resumed
         self._tell = tell
 
     def pair(self, baseline: Ref, candidate: Ref) -> JudgedPair:
-        if _are_array_files([baseline, candidate], runs_only=self._resumed):
+        if _are_array_files([baseline, candidate], runs_only=self._resumed or bool(self._selection)):
             return JudgedPair(compare_array_files(baseline, candidate, tolerance=self._tolerance), None)
-        records = open_run(baseline, self._tell), open_run(candidate, self._tell)
+        records = open_run(baseline, self._tell).judged_by(self._selection), open_run(candidate, self._tell)
         return JudgedPair(self._judge(*records), records)
 
     def several(self, refs: Sequence[str]) -> ComparisonTable:
         """The first is the baseline."""
-        if _are_array_files(refs, runs_only=self._resumed):
+        if _are_array_files(refs, runs_only=self._resumed or bool(self._selection)):
             rows = [compare_array_files(refs[0], other, tolerance=self._tolerance) for other in refs[1:]]
             return ComparisonTable(rows[0].baseline, tuple(rows))
         return self._table(open_run(refs[0], self._tell), refs[1:], [])
@@ -123,7 +140,7 @@ class Comparer:
     def _table(self, baseline: Record, named: Sequence[str], found: Sequence[RunSummary]) -> ComparisonTable:
         rows: list[result.Comparison | UnreadableRun] = []
         rows += [self._judge(baseline, open_run(ref, self._tell)) for ref in named]
-        whole_hash = None if baseline.incomplete else baseline.hash
+        whole_hash = None if baseline.incomplete or self._selection.results else baseline.hash
         for run in found:
             if whole_hash and run.hash == whole_hash:
                 rows.append(_identical_by_hash(baseline, run))
@@ -140,6 +157,7 @@ class Comparer:
         return replace(comparison, site_map=SiteMap())  # a table shows none, and there may be thousands
 
     def _judge(self, baseline: Record, candidate: Record) -> result.Comparison:
+        baseline = baseline.judged_by(self._selection)
         return compare_records(baseline, candidate, tolerance=self._tolerance, resumed=self._resumed)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from reprotrack.api.comparing import checked_selection
 from reprotrack.api.runs import Ref, open_run, warn
 from reprotrack.errors import ReprotrackError
 from reprotrack.publish.explaining import explain_and_store
@@ -47,6 +49,8 @@ def explain(
     yes: bool = False,
     max_trials: int = Budget.trials,
     max_seconds: float = Budget.seconds,
+    result: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
 ) -> Explanation:
     """Proves the cause of a divergence by rerunning, and stores the answer on the candidate's MLflow run.
 
@@ -62,5 +66,7 @@ def explain(
     if not (max_trials >= 1 and max_seconds > 0):
         raise ReprotrackError(f"{max_trials} trials in {max_seconds} s is no budget. Raise both above 0.", "bad-option")
     budget = Budget(max_trials, max_seconds)
-    found = explain_and_store(open_run(baseline), open_run(candidate), confirm=confirm, warn=warn, budget=budget)
+    selection = checked_selection(result, ignore)
+    old, new = open_run(baseline).judged_by(selection), open_run(candidate).judged_by(selection)
+    found = explain_and_store(old, new, confirm=confirm, warn=warn, budget=budget)
     return Explanation(found)

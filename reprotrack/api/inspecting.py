@@ -86,7 +86,7 @@ def _shown_trace(trace: Trace) -> ShownTrace:
         trace=trace.key,
         process=trace.process,
         rank=trace.rank,
-        steps=len(trace.steps),
+        steps=trace.computing_steps,
         whole_steps=trace.whole_steps,
         digests=int(trace.steps["sites"].sum()),
         losses=tuple(losses.tolist()),

@@ -16,7 +16,7 @@ from reprotrack.audit.baselines import all_blessings, blessed_run
 from reprotrack.audit.suite import is_suite_file, read_suite
 from reprotrack.audit.suite_values import suggestion
 from reprotrack.diff.compare import compare_records
-from reprotrack.errors import ReprotrackError, swallowed
+from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.report.wording import place_text
 from reprotrack.results.audit import BaselineKey, Blessing, timestamp
 from reprotrack.results.history import AuditedRun, BoundaryChange, History, IdenticalSpan, JobHistory
@@ -122,10 +122,28 @@ def _job_history(key: BaselineKey, job: _StoredJob, boundaries: int | None) -> J
     runs = sorted(job.runs, key=lambda run: run.started)
     return JobHistory(
         **vars(key),
-        spans=_spans([run for run in runs if run.hash], boundaries),
+        spans=_spans(_joined_across_formats([run for run in runs if run.hash], job.blessings), boundaries),
         incomplete=tuple(_audited_run(run) for run in runs if not run.hash),
         blessings=tuple(job.blessings),
     )
+
+
+def _joined_across_formats(runs: list[RunSummary], blessings: Sequence[Blessing]) -> list[RunSummary]:
+    """The same bits have another hash in each format. Gives both one hash, where neighbours prove them identical."""
+    for index in range(1, len(runs)):
+        before, after = runs[index - 1 : index + 1]
+        if before.hash == after.hash or _format_of(before) == _format_of(after):
+            continue
+        with swallowing(ReprotrackError):  # the boundary will say why
+            if compare_records(open_run(before), open_run(after)).verdict == "identical":
+                both = (before.hash, after.hash)
+                joint = after.hash if blessings and blessings[-1].hash == after.hash else before.hash
+                runs = [replace(run, hash=joint) if run.hash in both else run for run in runs]
+    return runs
+
+
+def _format_of(run: RunSummary) -> str:
+    return run.tags.get(keys.FORMAT, "1")
 
 
 def _spans(complete_runs: Sequence[RunSummary], boundaries: int | None) -> tuple[IdenticalSpan, ...]:
@@ -137,6 +155,7 @@ def _spans(complete_runs: Sequence[RunSummary], boundaries: int | None) -> tuple
     for index, (bits, runs) in enumerate(groups):
         environments = {run.environment_hash for run in runs}
         span = IdenticalSpan(bits, tuple(map(_audited_run, runs)), len(environments), number_by_hash.get(bits))
+        span = replace(span, has_two_formats=len(set(map(_format_of, runs))) > 1)
         if before:
             span = replace(span, cause=_confirmed_cause(before, runs[0], complete_runs))
             if index >= first_compared:

@@ -27,6 +27,7 @@ from reprotrack.results.comparison import EXIT_CODES, Comparison
 from reprotrack.results.public_comparison import public_comparison
 from reprotrack.results.trial import Proposal
 from reprotrack.schema.record import Record, open_record
+from reprotrack.schema.selection import Selection
 from reprotrack.store.tracking import connect
 
 
@@ -88,7 +89,8 @@ class JobRunner:
             self._upload(open_record(ending.record_folder))
 
     def _judge(self, job_environ: Mapping[str, str]) -> None:
-        repeats = [open_record(folder) for folder in self._result.runs]
+        selection = Selection(self._job.results, self._job.ignore)
+        repeats = [open_record(folder).judged_by(selection) for folder in self._result.runs]
         key = BaselineKey(self._context.suite_name, self._job.name, self._platform(repeats[0]) or "")
         judgement = judge(repeats, key, self._job.tolerance, self._context)
         self._adopt(judgement)
@@ -116,7 +118,7 @@ class JobRunner:
         """A run that died before its first tensor has computed on no device."""
         if self._context.options.platform:
             return self._context.options.platform
-        return baselines.platform_of(record.facts) if record.traces else None
+        return baselines.platform_of(record.facts) if record.all_traces else None
 
     def _upload(self, record: Record, other_repeat: Record | None = None) -> None:
         """`other_repeat` becomes a child of the job's run."""

@@ -39,6 +39,8 @@ class Job:
     timeout: float | None = DEFAULT_TIMEOUT
     repeats: int = 1
     tolerance: Tolerance | None = None
+    results: tuple[str, ...] = ()  # patterns, as for `compare --result`
+    ignore: tuple[str, ...] = ()
     level: str = "default"
     keep: int = DEFAULT_KEEP_BYTES
     explain: bool = True
@@ -91,6 +93,8 @@ _READERS: dict[str, Callable[[SuiteEntry], object]] = {
     "timeout": suite_values.duration,
     "repeats": partial(suite_values.whole_number, least=1, most=MAX_REPEATS),
     "tolerance": suite_values.tolerance,
+    "results": suite_values.patterns,
+    "ignore": suite_values.patterns,
     "level": partial(suite_values.choice, options=LEVELS),
     "keep": suite_values.size,
     "explain": suite_values.switch,

@@ -16,6 +16,7 @@ from reprotrack.audit.job_runner import JobRunner
 from reprotrack.audit.suite import Suite
 from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.facts.redact import redact_text
+from reprotrack.observed.run_folder import hide_home_from_git
 from reprotrack.publish.push import upload_lock
 from reprotrack.results.audit import Audit, JobResult, timestamp
 from reprotrack.schema.run import home
@@ -50,8 +51,7 @@ def _new_folder(stamp: str) -> Path:
     folder = home() / parent_run.AUDITS_FOLDER / f"{stamp}-{os.urandom(4).hex()}"
     try:
         folder.mkdir(parents=True)
-        if not os.environ.get("REPROTRACK_HOME") and not (home() / ".gitignore").exists():
-            (home() / ".gitignore").write_text("*\n")
+        hide_home_from_git(None)
     except OSError as error:
         raise ReprotrackError(
             f"cannot create {folder}: {error.strerror}. Set REPROTRACK_HOME to a folder that can be written.",

@@ -26,6 +26,9 @@ _SYNONYMS = {
     "environment": "env",
     "workdir": "cwd",
     "working-directory": "cwd",
+    "outputs": "results",
+    "artifacts": "results",
+    "exclude": "ignore",
     "tol": "tolerance",
     "max_ulp": "ulp",
     "abs": "atol",
@@ -154,6 +157,13 @@ def command(entry: SuiteEntry) -> str | tuple[str, ...]:
         raise entry.wrong("a command line, or a list of its words")
     program, *arguments = entry.called("a word of command").as_list()
     return (word(program), *(word(argument, may_be_empty=True) for argument in arguments))
+
+
+def patterns(entry: SuiteEntry) -> tuple[str, ...]:
+    """One, or a list."""
+    if entry.is_null:
+        return ()
+    return tuple(map(text, entry.called(f"a pattern of {entry.name}").as_list() if entry.is_list else [entry]))
 
 
 def variables(entry: SuiteEntry) -> dict[str, str | None]:

@@ -1,7 +1,8 @@
 """The rules that turn a job's records into a verdict.
 
 In this order: every repeat must be whole and agree with the first; a baseline must be found; and every repeat must
-agree with that. `--bless` waives the last two, never the first.
+agree with that. `--bless` waives the last two, never the first. Against a baseline of format 1, only what that format
+holds counts, also between the repeats.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.errors import swallowed
 from reprotrack.facts.table import describe
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.report.wording import count, fact_text, place_text
+from reprotrack.report.wording import count, fact_text, files_text, place_text, selection_options
 from reprotrack.results.audit import BaselineKey, Blessing, JobVerdict
 from reprotrack.results.comparison import Comparison, Suspect
 from reprotrack.schema.record import Record
@@ -42,8 +43,20 @@ class JobJudgement:
 def judge(
     repeats: Sequence[Record], key: BaselineKey, tolerance: Tolerance | None, context: AuditContext
 ) -> JobJudgement:
-    if fault := fault_in_repeats(repeats, tolerance):
+    fault = fault_in_repeats(repeats, tolerance)
+    if fault is None:
+        return _judge_sound_repeats(repeats, key, tolerance, context)
+    if context.options.bless or fault_in_repeats([record.as_format_1 for record in repeats], tolerance):
         return fault
+    judgement = _judge_sound_repeats(repeats, key, tolerance, context)
+    if judgement.reference is None or judgement.reference.info.format != 1:
+        return fault
+    return replace(judgement, notes=(*judgement.notes, f"Beyond what the baseline holds, {fault.summary}."))
+
+
+def _judge_sound_repeats(
+    repeats: Sequence[Record], key: BaselineKey, tolerance: Tolerance | None, context: AuditContext
+) -> JobJudgement:
     first = repeats[0]
     blesses = context.options.bless
     if not context.parent_run_id:
@@ -80,12 +93,13 @@ def fault_in_repeats(repeats: Sequence[Record], tolerance: Tolerance | None) -> 
             return JobJudgement("inconclusive", f"nothing can be vouched for: {why}", record, notes=notes)
     first, *others = repeats
     for number, record in enumerate(others, 2):
-        if record.hash == first.hash:
+        if record.hash == first.hash and not record.selection.results:
             continue
         comparison = compare_records(first, record, tolerance=tolerance)
         if not _passes(comparison):
             summary = f"repeat {number} disagrees with the first: {_disagreement(comparison)}"
-            explain = f"reprotrack explain {_short_id(first)} {_short_id(record)}"
+            refs = [_short_id(first), _short_id(record)]
+            explain = shlex.join(["reprotrack", "explain", *refs, *selection_options(record.selection)])
             return JobJudgement("repeats_differ", summary, record, first, comparison, next=explain)
     return None
 
@@ -94,7 +108,7 @@ def judge_against(baseline: Record, repeats: Sequence[Record], tolerance: Tolera
     """The worst repeat counts: two that agree within a tolerance need not both be within it of the baseline."""
     first_by_hash: dict[str, Record] = {}
     for record in repeats:
-        first_by_hash.setdefault(record.hash, record)
+        first_by_hash.setdefault(record.hash, record)  # their results are equal, or the repeats had a fault
     judgements = [_judge_repeat(baseline, record, tolerance) for record in first_by_hash.values()]
     return min(judgements, key=lambda judgement: _WORST_FIRST.index(judgement.verdict))
 
@@ -108,7 +122,9 @@ def _judge_repeat(baseline: Record, record: Record, tolerance: Tolerance | None)
     comparison = compare_records(baseline, record, tolerance=tolerance)
     judgement = JobJudgement(comparison.verdict, _summary(comparison), record, baseline, comparison)
     if _passes(comparison):
-        return replace(judgement, notes=_notes_on_changes(comparison, baseline, record))
+        return replace(
+            judgement, notes=(*_notes_on_coverage(comparison), *_notes_on_changes(comparison, baseline, record))
+        )
     return replace(judgement, next=_offer_blessing(record))
 
 
@@ -156,6 +172,16 @@ def _disagreement(comparison: Comparison) -> str:
         return f"first at {place_text(first)}"
     bound = "at least" if first.sampled else "max"
     return f"first at {place_text(first)} ({bound} {first.max_ulp:,} ULP)"
+
+
+def _notes_on_coverage(comparison: Comparison) -> list[str]:
+    """What a job that passes does not vouch for."""
+    notes = [
+        note.text for note in comparison.notes if note.slug in ("older-format", "one-sided-result", "nothing-ignored")
+    ]
+    if files := files_text(comparison.files):
+        notes.append(f"{files}.")
+    return notes
 
 
 def _notes_on_changes(comparison: Comparison, baseline: Record, record: Record) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from reprotrack.api.comparing import Comparer, checked_tolerance
-from reprotrack.cli.output import answer, answer_json, json_option, tell
+from reprotrack.api.comparing import Comparer, checked_selection, checked_tolerance
+from reprotrack.cli.output import answer, answer_json, ignore_option, json_option, result_option, tell
 from reprotrack.errors import ReprotrackError
 from reprotrack.report.comparison import comparison_text
 from reprotrack.report.comparison_table import table_text
@@ -26,6 +26,8 @@ from reprotrack.store.receipt import read_receipt
 @click.option("--atol", type=float, metavar="X", help="Accept this absolute error.")
 @click.option("--rtol", type=float, metavar="X", help="Accept this error relative to the baseline.")
 @click.option("--resumed", is_flag=True, help="The candidate restarted from a checkpoint: judge the steps it ran.")
+@result_option
+@ignore_option
 @click.option("--all", "everything", is_flag=True, help="Show every difference, with all changed lines.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a report.")
 @json_option
@@ -37,6 +39,8 @@ def command(
     atol: float | None,
     rtol: float | None,
     resumed: bool,
+    results: tuple[str, ...],
+    ignored: tuple[str, ...],
     everything: bool,
     html: Path | None,
     as_json: bool,
@@ -46,7 +50,7 @@ def command(
     Each run is a run folder, a name, or an id or its prefix. Files of arrays (.npz, .npy, .safetensors) work too.
     With --experiment or --filter, BASELINE defaults to the oldest run found.
     """
-    comparer = Comparer(checked_tolerance(ulp, atol, rtol), resumed, tell)
+    comparer = Comparer(checked_tolerance(ulp, atol, rtol), checked_selection(results, ignored), resumed, tell)
     searching = experiment is not None or query is not None
     if not searching and len(refs) < 2:
         raise click.UsageError("give a baseline and at least one candidate, or --experiment or --filter.")

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import click
 
-from reprotrack.cli.output import INCONCLUSIVE, PASSED, answer, answer_json, json_option, tell
+from reprotrack.api.comparing import checked_selection
+from reprotrack.cli.output import (
+    INCONCLUSIVE,
+    PASSED,
+    answer,
+    answer_json,
+    ignore_option,
+    json_option,
+    result_option,
+    tell,
+)
 from reprotrack.errors import ReprotrackError
 from reprotrack.launch.signals import termination_as_interrupt
 from reprotrack.publish.explaining import explain_and_store
@@ -36,6 +46,8 @@ def _check_seconds(context: click.Context, parameter: click.Parameter, value: fl
 @click.option("--max-seconds", default=DEFAULT_BUDGET.seconds, callback=_check_seconds, show_default=True, metavar="S")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Only the first N steps have to match.")
 @click.option("--no-operator", is_flag=True, help="Skip the two replays that name the operator.")
+@result_option
+@ignore_option
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a report.")
 @json_option
 def command(
@@ -46,6 +58,8 @@ def command(
     max_seconds: float,
     steps: int | None,
     no_operator: bool,
+    results: tuple[str, ...],
+    ignored: tuple[str, ...],
     html: Path | None,
     as_json: bool,
 ) -> int:
@@ -53,8 +67,9 @@ def command(
 
     Exits 0 with an answer (confirmed, nondeterministic, or nothing to explain) and 3 without one.
     """
-    old = resolve(baseline, tell=tell)
-    new = resolve(candidate, tell=tell)
+    selection = checked_selection(results, ignored)
+    old = resolve(baseline, tell=tell).judged_by(selection)
+    new = resolve(candidate, tell=tell).judged_by(selection)
     if html:
         _check_writable(html)
 

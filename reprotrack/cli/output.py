@@ -25,3 +25,11 @@ def answer_json(result: object) -> None:
 def tell(text: str) -> None:
     """Progress, warnings and errors, on stderr."""
     click.echo(printable(text), err=True)
+
+
+result_option = click.option(
+    "--result", "results", multiple=True, metavar="PATTERN", help="Written files that match count for the verdict."
+)
+ignore_option = click.option(
+    "--ignore", "ignored", multiple=True, metavar="PATTERN", help="Leave out a saved value or a result known to vary."
+)

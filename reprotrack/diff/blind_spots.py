@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from reprotrack.facts.hidden_text import are_comparable
 from reprotrack.facts.placeholders import PLACEHOLDER
 from reprotrack.facts.table import edition_of
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
+from reprotrack.text import first_few
 
 _NAMED = 3  # things in one phrase
 
@@ -51,7 +52,7 @@ def blind_spots(baseline: Record, candidate: Record) -> tuple[str, ...]:
         ("what the script read before recording began, in {}", late),
         ("{}, which could not be read", ids(_is_unread)),
     )
-    return tuple(phrase.format(_first_few(things)) for phrase, things in phrases if things)
+    return tuple(phrase.format(first_few(things, _NAMED)) for phrase, things in phrases if things)
 
 
 def _is_hidden_value(fact: Fact) -> bool:
@@ -77,11 +78,3 @@ def _is_partly_hidden_file(fact: Fact) -> bool:
 def _is_unread(fact: Fact) -> bool:
     """Most variables are stored by name alone, and git's facts only repeat those of the files."""
     return fact.value is None and not fact.id.startswith(("env.", "git."))
-
-
-def _first_few(things: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(things))
-    shown = ", ".join(distinct[:_NAMED])
-    if len(distinct) > _NAMED:
-        shown += f" and {len(distinct) - _NAMED} more"
-    return shown

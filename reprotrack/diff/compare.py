@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reprotrack.diff.align import TracePair, trace_pairs
+from reprotrack.diff.blind_spots import blind_spots
+from reprotrack.diff.covered import covered
 from reprotrack.diff.divergence import Scan, scan
 from reprotrack.diff.measure import measure
-from reprotrack.diff.notes import record_notes, trace_notes
+from reprotrack.diff.notes import format_notes, record_notes, result_notes, trace_notes
 from reprotrack.diff.ranking.evidence import gather
 from reprotrack.diff.ranking.suspects import rank, unranked
 from reprotrack.diff.replicas import replica_mismatch
 from reprotrack.diff.resume import not_restored, resume_offset
 from reprotrack.diff.spread import spread
 from reprotrack.diff.verdict import judge
+from reprotrack.diff.written_files import differing_files
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.comparison import (
     Comparison,
@@ -25,7 +28,8 @@ from reprotrack.results.comparison import (
     Side,
     Subject,
 )
-from reprotrack.schema.record import Record
+from reprotrack.schema.record import Record, in_common_format
+from reprotrack.schema.trace_format import SIDE
 
 _LISTED_SITES = 20
 _SEARCHED_SITES = 2_000  # for one that was kept
@@ -38,12 +42,15 @@ def compare_records(
     """`resumed` says that the candidate restarted from a checkpoint, so that its missing first steps are no gap."""
     if tolerance == Tolerance():
         tolerance = None
+    notes = list(format_notes(baseline, candidate))
+    baseline, candidate = in_common_format(baseline, candidate)
     offset, resume_note = resume_offset(baseline, candidate, resumed=resumed)
     pairs = trace_pairs(baseline, candidate, offset)
     scanned = scan(pairs, tolerance=tolerance)
     ruling = judge(baseline, candidate, pairs, scanned, tolerance)
-    notes = [resume_note] if resume_note else []
+    notes += [resume_note] if resume_note else []
     notes += record_notes(baseline, candidate, scanned.first)
+    notes += result_notes(baseline, candidate, scanned)
     comparison = Comparison(
         subject(baseline),
         subject(candidate),
@@ -51,10 +58,13 @@ def compare_records(
         ruling.reason,
         first_divergence=scanned.first,
         beyond_tolerance=ruling.beyond_tolerance,
-        steps_compared=max((len(traces.shared_steps) for traces in pairs), default=0),
+        steps_compared=max((len(traces.computed_steps) for traces in pairs if traces.key != SIDE), default=0),
+        covered=covered(pairs, scanned),
+        files=differing_files(list(scanned.files)),
         gaps=scanned.gaps,
         replicas=tuple(_replica_mismatches(baseline, candidate)),
         tolerance=tolerance,
+        selection=baseline.selection or candidate.selection,
         notes=tuple(notes),
     )
     if pairs:
@@ -65,7 +75,7 @@ def compare_records(
         return replace(comparison, folded=unranked(baseline, candidate))
     evidence = gather(baseline, candidate, scanned.traces, scanned.first, scanned.gaps)
     suspects, folded = rank(baseline, candidate, evidence)
-    comparison = replace(comparison, suspects=suspects, folded=folded)
+    comparison = replace(comparison, suspects=suspects, folded=folded, blind_spots=blind_spots(baseline, candidate))
     return _with_sizes(comparison, scanned.traces, scanned.first)
 
 
@@ -103,13 +113,17 @@ def _as_resume(comparison: Comparison, candidate: Record, scanned: Scan, step: i
 
 
 def _with_sizes(comparison: Comparison, traces: TracePair, first: Divergence) -> Comparison:
+    if first.phase == "file":
+        return comparison
     step = traces.step(first.step)
+    unequal = traces.unequal_steps()
+    counted = (unequal >= first.step) & (unequal < traces.computed_steps.stop) & (traces.key != SIDE)
     listed = step.differing[:_LISTED_SITES].tolist()
     return replace(
         comparison,
         differing_sites=tuple(measure(step, pair, comparison.tolerance) for pair in listed),
         nearest_measured=None if first.has_figures else _nearest_measured(traces, first.step),
-        steps_differing=int((traces.unequal_steps() >= first.step).sum()),
+        steps_differing=int(counted.sum()),
     )
 
 

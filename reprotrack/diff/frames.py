@@ -18,7 +18,9 @@ def steps_frame(record: Record) -> pd.DataFrame:
     """A row for each step of each trace. `whole` is False for what followed the last optimizer step."""
     rows = []
     for key, trace in record.traces.items():
-        for number, (step_hash, flags, loss, seconds, digests) in enumerate(trace.steps.tolist()):
+        for number, (step_hash, flags, loss, seconds, digests) in enumerate(
+            trace.steps[: trace.computing_steps].tolist()
+        ):
             rows.append((key, trace.rank, number, f"{step_hash:016x}", loss, seconds, digests, bool(flags & ENDS_STEP)))
     place = {"trace": "string", "rank": "int64", "step": "int64"}
     return _frame(rows, **place, hash="string", loss="float64", seconds="float64", digests="int64", whole="bool")

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reprotrack.diff.align import StepPair, TracePair, trace_pairs
+from reprotrack.diff.align import TracePair, trace_pairs
 from reprotrack.diff.measure import measure
+from reprotrack.diff.pairing import StepPair
 from reprotrack.diff.steps import StepReader
 from reprotrack.numerics.ulp import distances
 from reprotrack.results.comparison import GrowthPoint
@@ -75,7 +76,7 @@ def step_growth(baseline: Record, candidate: Record) -> Iterator[GrowthPoint]:
     if not pairs:
         return
     traces = pairs[0]
-    end = traces.end
+    end = traces.computed_steps.stop
     for trace in (traces.baseline.trace, traces.candidate.trace):
         if not trace.ended:
             end = min(end, trace.whole_steps)

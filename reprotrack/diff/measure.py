@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from reprotrack.diff.align import StepPair
+from reprotrack.diff.pairing import StepPair
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES, have_distance
 from reprotrack.numerics.ulp import difference

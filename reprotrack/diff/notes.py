@@ -7,13 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from reprotrack.diff.align import StepPair, TracePair
+from reprotrack.diff.align import TracePair
 from reprotrack.diff.context import differing_generators
+from reprotrack.diff.divergence import Scan
 from reprotrack.diff.measure import kept_values
+from reprotrack.diff.pairing import StepPair
 from reprotrack.numerics.ulp import holds_nan
 from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
+from reprotrack.schema.selection import names_result
 from reprotrack.schema.trace_format import HAS_LOSS
 
 _OUTPUTS_CHECKED = 8  # for NaN, at the end of the last step
@@ -35,9 +38,27 @@ def record_notes(baseline: Record, candidate: Record, first: Divergence | None) 
                 yield note
 
 
+def format_notes(baseline: Record, candidate: Record) -> Iterator[Note]:
+    if baseline.info.format != candidate.info.format:
+        older = "baseline" if baseline.info.format == 1 else "candidate"
+        text = f"The {older} has format 1, so final weights, saved values and written files were not compared."
+        yield Note("older-format", text)
+
+
+def result_notes(baseline: Record, candidate: Record, scanned: Scan) -> Iterator[Note]:
+    for extra in scanned.extras:
+        at = extra.first
+        what = f"saved {at.file or 'values'} in step {at.step}" if at.phase == "saved" else f"has the unused {at.site}"
+        yield Note("one-sided-result", f"Only the {extra.side} {what}, so that was not compared.")
+    sites = [site for record in (baseline, candidate) for trace in record.all_traces.values() for site in trace.sites]
+    for pattern in (baseline.selection or candidate.selection).ignored:
+        if not any(names_result(pattern, site) for site in sites):
+            yield Note("nothing-ignored", f'"{pattern}" names no result of either run, so it leaves nothing out.')
+
+
 def trace_notes(traces: TracePair, first: Divergence | None) -> Iterator[Note]:
     """Points out NaN, and what makes equal runs less reassuring than they seem."""
-    if not traces.shared_steps:
+    if not traces.computed_steps:
         return
     baseline, candidate = traces.summaries(traces.offset, traces.end)
     baseline_nan = _first_nan_loss(baseline, traces.offset)
@@ -46,8 +67,8 @@ def trace_notes(traces: TracePair, first: Divergence | None) -> Iterator[Note]:
     if first:
         return
     if baseline_nan is None:
-        yield from _nan_output_notes(traces.step(traces.end - 1))
-    if len(traces.baseline) == len(traces.candidate) + traces.offset:
+        yield from _nan_output_notes(traces.step(traces.computed_steps[-1]))
+    if traces.baseline.trace.computing_steps == traces.candidate.trace.computing_steps + traces.offset:
         yield from _generator_notes(traces)
 
 
@@ -78,7 +99,7 @@ def _nan_output_notes(step: StepPair) -> Iterator[Note]:
 
 
 def _generator_notes(traces: TracePair) -> Iterator[Note]:
-    for generator in differing_generators(traces, traces.end - 1):
+    for generator in differing_generators(traces, traces.computed_steps[-1]):
         if generator.moved:
             text = f"The {generator.name} generator was drawn from and ended in another state"
             yield Note("generator-state", f"{text}, so longer runs may diverge.")

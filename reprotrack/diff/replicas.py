@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from reprotrack.diff.align import pair_outlines
+from reprotrack.diff.pairing import pair_outlines
 from reprotrack.diff.steps import IdentityNumbers, StepReader
 from reprotrack.results.comparison import ReplicaMismatch
 from reprotrack.schema.record import Record
@@ -57,7 +57,7 @@ class _ReplicaPair:
     def _mismatch_at(self, number: int) -> ReplicaMismatch | None:
         first = self._first_rank[number]
         other = self._other_rank[number]
-        in_first, in_other, _, _ = self._pair_outlines(first.outline, other.outline)
+        in_first, in_other, *_ = self._pair_outlines(first.outline, other.outline)
         replicated = first.outline.slots["replicated"][in_first] & other.outline.slots["replicated"][in_other]
         mismatches = in_other[replicated & (first.digests[in_first] != other.digests[in_other])]
         if not len(mismatches):

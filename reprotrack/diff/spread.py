@@ -11,9 +11,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from reprotrack.diff.align import StepPair, TracePair
+from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.measure import measure
+from reprotrack.diff.pairing import StepPair
 from reprotrack.diff.steps import Outline
 from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
 
@@ -29,11 +30,14 @@ _CELLS = (Cell("absent"), Cell("equal"), Cell("one-sided"), Cell("differs"))
 
 
 def spread(traces: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[GrowthPoint, ...]]:
-    if not traces.shared_steps:
+    if first and first.phase == "file":
+        first = None  # the map has no row for it
+    shared = range(traces.offset, max(traces.computed_steps.stop, first.step + 1 if first else 0))
+    if not shared:
         return SiteMap(), ()
     growth = Growth(traces)
     rows = _MapRows()
-    steps = _chosen_steps(traces, growth, first)
+    steps = _chosen_steps(traces, shared, growth, first)
     columns = []
     points: list[GrowthPoint] = []
     measurements_left = _MEASUREMENTS
@@ -107,8 +111,7 @@ def _column(step: StepPair, rows: _MapRows, measurements: int) -> _MapColumn:
     return _MapColumn(states, ulps)
 
 
-def _chosen_steps(traces: TracePair, growth: Growth, first: Divergence | None) -> list[int]:
-    shared = traces.shared_steps
+def _chosen_steps(traces: TracePair, shared: range, growth: Growth, first: Divergence | None) -> list[int]:
     summaries, _ = traces.summaries(shared.start, shared.stop)
     digests_a_step = int(summaries["sites"].mean()) + 1
     count = max(2, min(_STEPS, _DIGESTS // digests_a_step))
@@ -124,6 +127,7 @@ def _chosen_steps(traces: TracePair, growth: Growth, first: Divergence | None) -
         chosen.append(shared.start)
     # Some of the unequal steps, so that a brief second divergence does not fall between the columns.
     unequal = traces.unequal_steps()
+    unequal = unequal[unequal < shared.stop]
     chosen += unequal[_evenly_spaced(range(len(unequal)), count // 6)].tolist()
     chosen += _evenly_spaced(shared, max(2, count - len(chosen)))
     return sorted(set(chosen))

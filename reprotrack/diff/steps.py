@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,8 +11,10 @@ from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import JUDGED_PHASES, PHASES, Form, Identity, Site
 from reprotrack.schema.trace import Entry, Trace
 
-_PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}  # the judged ones come first
-_SLOT = np.dtype([("identity", "i4"), ("phase", "i1"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")])
+_PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
+_SLOT = np.dtype(
+    [("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")]
+)
 
 IdentityNumbers = dict[Identity, int]
 DigestsByName = dict[tuple[str, str], int]  # by a site's name and path
@@ -27,7 +30,8 @@ class Outline:
         self._row_starts = np.cumsum([0, *map(len, rows)])
         self.slots = np.concatenate(rows)
         self.identities: np.ndarray = self.slots["identity"]
-        self.judged: np.ndarray = self.slots["phase"] < len(JUDGED_PHASES)
+        self.hashed: np.ndarray = self.in_phase(*JUDGED_PHASES)  # what goes into the step's hash
+        self.judged: np.ndarray = self.slots["judged"]  # those of them that count in this comparison
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -80,7 +84,9 @@ class Step:
     def locate(self, entry: Entry) -> Location:
         """Where this entry's site is, if it is placed in this step."""
         site = entry.site
-        return Location(self.trace.key, self.number, site.phase, site.name, site.path, entry.call, site.no_grad)
+        return Location(
+            self.trace.key, self.number, site.phase, site.name, site.path, entry.call, site.no_grad, site.file
+        )
 
     def latest(self, phase: str) -> DigestsByName:
         """The last digest of each site in a phase."""
@@ -104,8 +110,12 @@ class StepReader:
     only if their readers were given the same `numbers`.
     """
 
-    def __init__(self, trace: Trace, numbers: IdentityNumbers | None = None) -> None:
+    def __init__(
+        self, trace: Trace, numbers: IdentityNumbers | None = None, counts: Callable[[Site], bool] | None = None
+    ) -> None:
+        """`counts` can take sites out of the judged ones."""
         self.trace = trace
+        self._counts = counts
         self._numbers = {} if numbers is None else numbers
         self._slots = lru_cache(maxsize=256)(self._read_slots)
         self._outline = lru_cache(maxsize=8)(self._read_outline)
@@ -123,5 +133,6 @@ class StepReader:
         slots = []
         for site, _ in self.trace.layout(layout):
             number = self._numbers.setdefault(site.identity, len(self._numbers))
-            slots.append((number, _PHASE_NUMBERS[site.phase], site.no_grad, site.detail, site.replicated))
+            judged = site.judged and (self._counts is None or self._counts(site))
+            slots.append((number, _PHASE_NUMBERS[site.phase], judged, site.no_grad, site.detail, site.replicated))
         return np.array(slots, _SLOT)

@@ -7,16 +7,20 @@ tolerance, only if nothing leaves a doubt that all of both was compared. With an
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
 from reprotrack.diff.measure import measure
+from reprotrack.diff.written_files import file_divergence, result_doubts
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import have_distance
 from reprotrack.results.comparison import Gap, Location, Measurement, Verdict
 from reprotrack.schema.record import Record
-from reprotrack.schema.trace_format import split_key
+from reprotrack.schema.run import UNORDERED
+from reprotrack.schema.sites import RESULT_PHASES
+from reprotrack.schema.trace_format import SIDE, is_helper, split_key
 
 
 class Ruling(NamedTuple):
@@ -33,11 +37,18 @@ TOLERATED = Ruling("within_tolerance", "every differing value was checked and is
 def judge(
     baseline: Record, candidate: Record, pairs: list[TracePair], scanned: Scan, tolerance: Tolerance | None
 ) -> Ruling:
-    doubt = next(_doubts(baseline, candidate, pairs), None)
+    files = list(scanned.files)
+    doubts = chain(
+        _doubts(baseline, candidate, pairs), result_doubts(baseline, candidate, files), _extra_doubts(scanned)
+    )
+    doubt = next(doubts, None)
     if scanned.first:
         if tolerance is None:
             return Ruling("diverged", f"first at {_place(scanned.first)}")
-        return _judge_by_tolerance(pairs, tolerance, doubt)
+        ruling = _judge_by_tolerance(pairs, tolerance, doubt)
+        if ruling.verdict != "diverged" and (found := file_divergence(files)):
+            return Ruling("diverged", f"the file {found[0].site} differs, and no tolerance applies to files", found[0])
+        return ruling
     if doubt is None and scanned.gaps:
         doubt = _gap_doubt(scanned.gaps[0], baseline, candidate)
     if doubt is None:
@@ -93,6 +104,8 @@ def _doubts(baseline: Record, candidate: Record, pairs: list[TracePair]) -> Iter
             yield f"the {side} is incomplete: {record.incomplete}"
         if not other.incomplete:  # or else that is why it lacks a trace
             yield from (f"only the {side} has {_trace_name(key)}" for key in record.traces if key not in other.traces)
+        if not other.incomplete:
+            yield from _unordered_doubts(side, record, other, is_compared=any(traces.key == SIDE for traces in pairs))
     for traces in pairs:
         yield from _length_doubts(traces)
     if not any(map(_hold_a_judged_digest, pairs)):
@@ -104,11 +117,33 @@ def _length_doubts(traces: TracePair) -> Iterator[str]:
     candidate_steps = traces.candidate.trace.whole_steps + traces.offset
     if baseline_steps != candidate_steps:
         yield f"the baseline ends after {baseline_steps:,} steps and the candidate after {candidate_steps:,}"
-    elif len(traces.baseline) != len(traces.candidate) + traces.offset:
+    elif traces.baseline.trace.computing_steps != traces.candidate.trace.computing_steps + traces.offset:
         for side, reader in (("baseline", traces.baseline), ("candidate", traces.candidate)):
-            went_on = len(reader) > reader.trace.whole_steps
-            if went_on and reader[len(reader) - 1].outline.judged.any():
-                yield f"only the {side} computed more after its last optimizer step"
+            if reader.trace.computing_steps > reader.trace.whole_steps:
+                last = reader[len(reader) - 1].outline
+                if (last.judged & ~last.in_phase(*RESULT_PHASES)).any():
+                    yield f"only the {side} computed more after its last optimizer step"
+
+
+def _unordered_doubts(side: str, record: Record, other: Record, *, is_compared: bool) -> Iterator[str]:
+    """`is_compared` says whether the two side traces were."""
+    for key, trace in record.traces.items():
+        if key in other.traces and trace.has_note(UNORDERED) and not other.traces[key].has_note(UNORDERED):
+            yield f"only in the {side} did several threads compute at once"
+    selection = record.selection or other.selection
+    if record.side and not is_compared and any(site.judged and selection.counts(site) for site in record.side.sites):
+        if other.side is None:
+            yield f"only the {side} computed or saved in other threads or processes"
+        else:
+            yield "the runs took different steps, so the work of other threads or processes cannot be compared"
+
+
+def _extra_doubts(scanned: Scan) -> Iterator[str]:
+    """One more checkpoint in one run is no difference. Where each has its own, they may be each other's."""
+    for phase, what in (("saved", "saved values"), ("final", "a model")):
+        places = [_place(extra.first) for extra in scanned.extras if extra.first.phase == phase]
+        if len(places) > 1:
+            yield f"each run has {what} that the other lacks: {' and '.join(places)} (--ignore leaves them out)"
 
 
 def _hold_a_judged_digest(traces: TracePair) -> bool:
@@ -125,6 +160,8 @@ def _gap_doubt(gap: Gap, baseline: Record, candidate: Record) -> str:
 
 
 def _trace_name(key: str) -> str:
+    if is_helper(key):
+        return "a helper process that computed"
     process, rank = split_key(key)
     return f"rank {rank} of program {process + 1}" if process else f"rank {rank}"
 
@@ -133,4 +170,6 @@ def _place(at: Location) -> str:
     """Shorter than in a report, since the JSON gives the call and the rank beside a reason."""
     if at.phase == "array":
         return at.label
+    if at.trace == SIDE or at.phase in ("final", "file"):
+        return f"{at.phase}, {at.label}"
     return f"step {at.step}, {at.phase}, {at.label}"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from reprotrack.explainer.chance import on_gpu
 from reprotrack.explainer.noise import Disagreement
 from reprotrack.observed.origins import shown_path
-from reprotrack.report.wording import first_few
 from reprotrack.results.explanation import Noise, NoiseKind, Operator
+from reprotrack.text import first_few
 from reprotrack.trials.recipe import Recipe
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reprotrack.explainer.advice import not_tried
-from reprotrack.report.wording import first_few
 from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace import Entry
+from reprotrack.text import first_few
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 

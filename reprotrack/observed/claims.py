@@ -1,7 +1,8 @@
 """Decides which of a command's processes are the run, and gives each its trace.
 
 A rank always is. Any other process is, unless it is a pool or data-loader worker, or a process above it computes too:
-then it is that one's helper, even if it came first.
+then it is that one's helper, even if it came first. A helper's work goes into the side trace, unless it has ended by
+the time that the process above it begins. Then it keeps its trace, under a helper's key.
 
 The processes agree through small files in the run folder, which `settle` clears away when the run has ended.
 """
@@ -23,11 +24,18 @@ from reprotrack.errors import swallowing
 from reprotrack.schema.facts import facts_path
 from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import write_atomically
-from reprotrack.schema.trace_format import TENSORS, trace_key, trace_path
+from reprotrack.schema.trace_format import (
+    FIRST_HELPER,
+    TENSORS,
+    is_helper,
+    split_key,
+    trace_key,
+    trace_keys,
+    trace_path,
+)
 
-_CLAIMS = ".claims"
-_TRAINED = "trained"  # an optimizer stepped in a recorded process
-_UNRECORDED = "unrecorded-training"
+CLAIMS = ".claims"
+_UNRECORDED = "unrecorded-work"
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process", "joblib.externals.loky.process_executor")
 _POOL_LOOPS = ("worker", "_process_worker")
 _RANK_DIGITS = 6
@@ -86,16 +94,33 @@ def _locked(directory: Path) -> Iterator[None]:
 
 
 def _read_claims(folder: Path) -> dict[str, _Claim]:
-    return {path.stem: _Claim(**json.loads(path.read_bytes())) for path in (folder / _CLAIMS).glob("*.json")}
+    return {path.stem: _Claim(**json.loads(path.read_bytes())) for path in (folder / CLAIMS).glob("*.json")}
 
 
-def _drop_own_helpers(folder: Path) -> None:
-    """Deletes what the processes below this one recorded before it began to compute."""
-    for key, other in _read_claims(folder).items():
-        if other.rank is None and os.getpid() in other.above:
-            segments = (folder / TENSORS).glob(f"{key}-*")
-            for path in (trace_path(folder, key), facts_path(folder, key), folder / _CLAIMS / f"{key}.json", *segments):
-                path.unlink(missing_ok=True)
+def _set_own_helpers_aside(folder: Path) -> None:
+    """For the processes below this one that began to compute before it. One that is still at work loses its trace."""
+    claims = _read_claims(folder)
+    for key in sorted(claims, key=split_key):
+        if claims[key].rank is not None or os.getpid() not in claims[key].above:
+            continue
+        files = [trace_path(folder, key), facts_path(folder, key), *(folder / TENSORS).glob(f"{key}-*")]
+        closed = folder / CLAIMS / f"{key}.closed"
+        if closed.exists():
+            _move_to_helpers_key(folder, key, files)
+        else:
+            mark_unrecorded_work(folder)
+        for path in (*files, closed, folder / CLAIMS / f"{key}.json"):
+            path.unlink(missing_ok=True)
+
+
+def _move_to_helpers_key(folder: Path, key: str, files: list[Path]) -> None:
+    new_key = trace_key(0, FIRST_HELPER + sum(is_helper(other) for other in trace_keys(folder)))
+    trace, facts, *segments = files
+    targets = {trace: trace_path(folder, new_key), facts: facts_path(folder, new_key)}
+    targets |= {segment: segment.with_name(new_key + segment.name.removeprefix(key)) for segment in segments}
+    for path, target in targets.items():
+        with swallowing(FileNotFoundError):
+            path.rename(target)
 
 
 def claim(folder: Path, ancestors: list[str]) -> str | None:
@@ -110,29 +135,27 @@ def claim(folder: Path, ancestors: list[str]) -> str | None:
     own = _Claim(os.getpid(), [int(fields[0]) for fields in lineage], rank)
     # Siblings start in a fixed order, but reach their first tensor in any.
     number = _elder_siblings() if ancestors and rank is None else 0
-    with _locked(folder / _CLAIMS):
+    with _locked(folder / CLAIMS):
         if rank is None and any(other.pid in own.above for other in _read_claims(folder).values()):
             return None
-        _drop_own_helpers(folder)
+        _set_own_helpers_aside(folder)
         taken = _read_claims(folder)
         while trace_key(rank or 0, number) in taken:
             number += 1
         key = trace_key(rank or 0, number)
-        write_atomically(folder / _CLAIMS / f"{key}.json", json.dumps(vars(own)).encode())
+        write_atomically(folder / CLAIMS / f"{key}.json", json.dumps(vars(own)).encode())
     return key
 
 
-def mark_closed(folder: Path, key: str, *, trained: bool) -> None:
+def mark_closed(folder: Path, key: str) -> None:
     with swallowing(OSError):
-        (folder / _CLAIMS / f"{key}.closed").touch()
-        if trained:
-            (folder / _CLAIMS / _TRAINED).touch()
+        if (folder / CLAIMS / f"{key}.json").exists():
+            (folder / CLAIMS / f"{key}.closed").touch()
 
 
-def mark_unrecorded_training(folder: Path) -> None:
+def mark_unrecorded_work(folder: Path) -> None:
     with swallowing(OSError):
-        (folder / _CLAIMS).mkdir(exist_ok=True)
-        (folder / _CLAIMS / _UNRECORDED).touch()
+        (folder / CLAIMS / _UNRECORDED).touch()
 
 
 def wait_for_ranks(folder: Path, seconds: float) -> None:
@@ -140,17 +163,17 @@ def wait_for_ranks(folder: Path, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         ranks = [key for key, other in _read_claims(folder).items() if other.rank is not None]
-        if all((folder / _CLAIMS / f"{key}.closed").exists() for key in ranks):
+        if all((folder / CLAIMS / f"{key}.closed").exists() for key in ranks):
             return
         time.sleep(0.05)
 
 
 def settle(folder: Path) -> tuple[Note, ...]:
     """Clears the claims away once the run has ended, and says what they show."""
-    claims = folder / _CLAIMS
+    claims = folder / CLAIMS
     notes: tuple[Note, ...] = ()
     if (claims / _UNRECORDED).exists():
-        text = "a worker or helper process trained, and was not recorded"
-        notes = (Note("unrecorded-process", text, gap=not (claims / _TRAINED).exists()),)
+        text = "not all that a worker or helper process computed was recorded"
+        notes = (Note("unrecorded-process", text, gap=True, added=True),)
     shutil.rmtree(claims, ignore_errors=True)
     return notes

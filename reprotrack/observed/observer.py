@@ -14,6 +14,7 @@ from reprotrack.errors import swallowed
 from reprotrack.observed.import_hooks import ImportHooks
 from reprotrack.observed.messages import describe, not_recording, say
 from reprotrack.observed.patching import MissingName, Patches, is_interrupt
+from reprotrack.observed.thread_state import THREAD
 from reprotrack.observed.torch.compat import is_real_torch
 
 TYPE_CHECKING = False
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
     from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
     from reprotrack.observed.plan import Plan
     from reprotrack.observed.recorder.process_record import ProcessRecord
+    from reprotrack.observed.recorder.process_results import ProcessResults
     from reprotrack.observed.recorder.recorder import Recorder
+    from reprotrack.observed.recorder.side_work import SideWork
 
 # What a launch tells the processes of its command.
 FOLDER = "REPROTRACK_LAUNCH"
@@ -51,7 +54,8 @@ class Observer:
 
     1. Idle. A trial can add its callbacks. If only one `record()` block is to be recorded, it stays idle until then.
     2. Watching, from `watch` on. Facts are noted, and torch is hooked once the script has imported it.
-    3. Decided, at the first tensor. Either this process is part of the run and has a `recorder`, or it is a helper.
+    3. Decided, at the first tensor. Either this process is part of the run and has a `recorder`, or it is a helper,
+       whose work goes into the side trace.
     4. Closed. The record is written, and every patch is undone.
 
     A forked child goes back to watching. No failure of ours reaches the script: it stops the recorder, and leaves a gap
@@ -63,6 +67,7 @@ class Observer:
         global current
         current = self
         self.launched = plan is None
+        self.is_spawned_helper = False
         self.on_start: list[Callable[[], object]] = []  # called once there is a recorder
         self.on_step: list[Callable[[int], object]] = []  # called with the step that has just ended
         self.on_close: list[Callable[[], object]] = []
@@ -75,7 +80,13 @@ class Observer:
         self._lineage_entry = _lineage_entry()
         self._record: ProcessRecord | None = None
         self._undecided = False
-        self._reports_training = False  # a helper does so once
+        self._from_start = False
+        self._results: dict[int, ProcessResults] = {}  # by pid, since a forked child needs its own
+        self._side_failed = False
+        self._is_fork = False
+        self._cwd = ""
+        threading = sys.modules.get("threading")
+        self._main_thread = threading.main_thread().ident if threading else get_ident()
         self._refusal: str | None = None  # why torch could not be hooked
         self._patches = Patches()
         self._imports = ImportHooks(lambda error: not_recording(describe(error)))
@@ -110,12 +121,27 @@ class Observer:
 
     def watch(self, *, from_start: bool) -> None:
         from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
+        from reprotrack.observed.save_hooks import watch_saves
 
         self._undecided = True
+        self._from_start = from_start
+        self._cwd = os.getcwd()
         self.fact_watcher = FactWatcher(self.on_import, from_start=from_start)
         self._patches.on_undo(self.fact_watcher.close)
         self.on_import("torch", self._hook_torch)
         self.on_import("mlflow", self._hook_mlflow)
+        watch_saves(self._patches, self.on_import, self._saved)
+        if not from_start:
+            from reprotrack.observed.spawned_workers import follow_spawned_workers
+
+            follow_spawned_workers(self._patches, self.on_import, self._folder, self.plan.encode())
+
+    def watch_as_helper(self) -> None:
+        """Its work goes into the side trace, whatever this process turns out to be."""
+        self.watch(from_start=False)
+        self._undecided = False
+        self.is_spawned_helper = True
+        self.ancestors = self.ancestors or [str(os.getppid())]
 
     def _hook_mlflow(self, mlflow: ModuleType) -> None:
         from reprotrack.observed.watch.mlflow_runs import watch_script_runs
@@ -129,9 +155,9 @@ class Observer:
             from reprotrack.observed.recorder.hooks import install_hooks
 
             with self._patches.all_or_nothing():
-                install_hooks(torch, self, self._patches)
+                install_hooks(torch, self, self._patches, self.on_import)
                 if self.recorder:
-                    self.recorder.use_torch(torch)
+                    self.recorder.use_torch(torch, from_start=True)
         except Exception as error:
             swallowed(error)
             self._refusal = _describe_refusal(error)
@@ -140,15 +166,35 @@ class Observer:
     def admit(self, *, trains: bool = False) -> Recorder | None:
         """Called for each tensor. Returns the recorder, if it runs and the calling thread may use it."""
         recorder = self.recorder or self._start()
-        if recorder is None:
-            if trains and self._reports_training:
-                self._report_training()
-            return None
-        if recorder.stopped:
+        if recorder is None or recorder.stopped:
             return None
         if recorder.thread == get_ident() or recorder.move_to_this_thread(trains=trains):
             return recorder
         return None
+
+    def side_work(self, *, traced: bool) -> SideWork | None:
+        """Where work goes that no trace got, or that a thread did whose place in a trace may prove to be chance."""
+        if (traced and get_ident() == self._main_thread) or THREAD.in_loader or not self._is_open():
+            return None
+        results = self._own_results()
+        return results.spare if traced else results.side
+
+    def _is_open(self) -> bool:
+        return self.fact_watcher is not None and not self._side_failed and (not self.recorder or self.recorder.is_open)
+
+    def _own_results(self) -> ProcessResults:
+        if os.getpid() not in self._results:
+            from reprotrack.observed.recorder.process_results import ProcessResults
+
+            self._results.setdefault(os.getpid(), ProcessResults(self.folder, self.plan.keep_bytes, self._cwd))
+        return self._results[os.getpid()]
+
+    def _saved(self, writer: str, value: object, file: object) -> None:
+        try:
+            if self._is_open() and not THREAD.in_loader:
+                self._own_results().saved(self.recorder, writer, value, file)
+        except BaseException as error:
+            self.stop_recording(error)
 
     def stop_recording(self, error: BaseException) -> None:
         """For any error caught while recording. An interrupt is the script's, and is raised again."""
@@ -163,9 +209,14 @@ class Observer:
     def _give_up(self, problem: str) -> None:
         """Starts a record even now, to hold the gap. Otherwise what is recorded later or elsewhere would look whole."""
         recorder = self.recorder or self._start()
-        if recorder and not recorder.stopped:
+        if recorder and recorder.is_open:
             recorder.stop(problem)
             not_recording(problem)
+        elif recorder is None and self._is_open():
+            from reprotrack.observed.claims import mark_unrecorded_work
+
+            self._side_failed = True
+            mark_unrecorded_work(self.folder)
 
     def _start(self) -> Recorder | None:
         """The first call decides whether this process has a recorder."""
@@ -188,7 +239,6 @@ class Observer:
 
         assert self.fact_watcher
         self._record = claim_record(self.folder, self.ancestors, self.plan, self.fact_watcher, self._step_ended)
-        self._reports_training = self._record is None
 
     def _start_recorder(self, recorder: Recorder) -> None:
         process = sys.modules.get("multiprocessing.process")
@@ -199,16 +249,10 @@ class Observer:
             self._give_up(self._refusal)
             return
         if is_real_torch(sys.modules.get("torch")):
-            recorder.use_torch(sys.modules["torch"])
+            recorder.use_torch(sys.modules["torch"], from_start=self._from_start)
         self.recorder = recorder  # only now, since other threads read it
         for callback in self.on_start:
             callback()
-
-    def _report_training(self) -> None:
-        from reprotrack.observed.claims import mark_unrecorded_training
-
-        self._reports_training = False
-        mark_unrecorded_training(self.folder)
 
     def _step_ended(self, step: int) -> None:
         for callback in self.on_step:
@@ -217,8 +261,26 @@ class Observer:
             self.recorder.note_early_end(step)
             self.exit()
 
+    def _add_last_results(self) -> None:
+        """A forked child without a trace has passed the files that it wrote on to its parent."""
+        recorder = self.recorder
+        try:
+            if self.fact_watcher and self._is_open():
+                if recorder:
+                    recorder.end_computing()
+                written = self.fact_watcher.written_files() if recorder or not self._is_fork else []
+                if recorder or written:
+                    self._own_results().add_last(recorder, written)
+            if os.getpid() in self._results:
+                self._own_results().close(recorder)
+        except Exception as error:
+            swallowed(error)
+            if recorder:
+                recorder.stop(f"its results could not be read: {describe(error)}")
+
     def close(self) -> None:
         self._undecided = False
+        self._add_last_results()
         fact_watcher, self.fact_watcher = self.fact_watcher, None
         if fact_watcher is None:
             return
@@ -261,7 +323,9 @@ class Observer:
         self.recorder = self._record = None
         self.ancestors = [*self.ancestors, self._lineage_entry]
         self._lineage_entry = _lineage_entry()
-        self._undecided = self.fact_watcher is not None
+        self._undecided = self.fact_watcher is not None and not self.is_spawned_helper
+        self._is_fork = True
+        self._main_thread = get_ident()
         self.on_close.clear()
 
 
@@ -296,6 +360,16 @@ def observe_launched_process() -> None:
         if observer.plan.only_block is not None:
             return
     observer.watch(from_start=True)
+
+
+def observe_spawned_worker(folder: str, plan: str) -> None:
+    """See spawned_workers.py. In a trial the process has an idle observer already."""
+    from reprotrack.observed.plan import Plan
+
+    observer = current or Observer(folder, Plan.decode(plan))
+    if observer.fact_watcher is None:
+        atexit.register(observer.close)
+        observer.watch_as_helper()
 
 
 def _prepare_trial(observer: Observer) -> None:

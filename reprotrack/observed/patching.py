@@ -129,6 +129,18 @@ class Patches:
 
         self._undo.append(restore)
 
+    def add(self, owner: type, name: str, attribute: object) -> None:
+        """Gives a class a special method that it lacks. Raises RuntimeError if it has one, which ours would replace."""
+        if name in vars(owner):
+            raise RuntimeError(f"{owner.__name__} has a {name} already")
+        setattr(owner, name, attribute)
+
+        def remove() -> None:
+            if vars(owner).get(name) is attribute:
+                delattr(owner, name)
+
+        self._undo.append(remove)
+
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> Any:
         """Replaces a function with `make_wrapper(function)`, and returns that. For wrappers on a hot path."""
         original = look_up(owner, name)

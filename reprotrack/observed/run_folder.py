@@ -9,13 +9,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from reprotrack import __version__
 from reprotrack.errors import ReprotrackError, swallowing
 from reprotrack.facts.redact import redact_command, redact_text
 from reprotrack.observed import claims
 from reprotrack.observed.plan import Plan
+from reprotrack.observed.recorder.coverage import KeepPolicy
+from reprotrack.observed.recorder.side_trace import write_side_trace
+from reprotrack.observed.run_identity import RunIdentity
 from reprotrack.schema.run import (
     ELSEWHERE,
     RUN_FILE,
@@ -29,21 +31,7 @@ from reprotrack.schema.run import (
     write_run,
 )
 from reprotrack.schema.sealed import write_atomically
-from reprotrack.schema.trace_format import trace_keys
-
-_RANK_WAIT_SECONDS = 60
-
-
-class RunIdentity(NamedTuple):
-    """What a default folder is named after."""
-
-    id: str
-    started: float  # seconds since the epoch
-
-
-def is_later_rank() -> bool:
-    """The first rank on a machine makes the folder; the others find it."""
-    return os.environ.get("LOCAL_RANK", "0") != "0"
+from reprotrack.schema.trace_format import SIDE, trace_keys, trace_path
 
 
 def locate(plan: Plan, cwd: str, identity: RunIdentity) -> Path:
@@ -73,8 +61,9 @@ def begin_run(
         _reserve(folder)
         default_name = folder.name
     else:
-        _hide_home_from_git(cwd)
+        hide_home_from_git(cwd)
         default_name = f"run-{identity.id[:8]}"
+    (folder / claims.CLAIMS).mkdir(exist_ok=True)
     info = RunInfo(
         id=identity.id,
         name=redact_text(plan.name or default_name),
@@ -110,29 +99,25 @@ def _reserve(folder: Path) -> None:
         raise ReprotrackError(f"another run has just taken {folder}. Name another folder.", "folder-in-use") from None
 
 
-def _hide_home_from_git(cwd: str | os.PathLike[str] | None) -> None:
+def hide_home_from_git(cwd: str | os.PathLike[str] | None) -> None:
     """A home that the user chose is left as it is."""
     ignore_file = home(cwd) / ".gitignore"
     if not os.environ.get("REPROTRACK_HOME") and not ignore_file.exists():
         ignore_file.write_text("*\n")
 
 
-def read_identity(folder: Path) -> RunIdentity:
-    """A later rank waits for it, since it may be ahead of the one that makes the folder."""
-    path = folder / RUN_FILE
-    deadline = time.monotonic() + _RANK_WAIT_SECONDS
-    while is_later_rank() and time.monotonic() < deadline and not (path.exists() and path.stat().st_size):
-        time.sleep(0.05)
-    body = json.loads(path.read_bytes())
-    return RunIdentity(body["id"], body["started"])
-
-
 def end_run(folder: Path, info: RunInfo, status: Status, exit_code: int | None, error: str | None = None) -> RunInfo:
     """Raises OSError if run.json cannot be written; readers then take the run for killed."""
-    notes = claims.settle(folder)
     keys = tuple(trace_keys(folder))
-    if not keys:
-        notes += (Note("nothing-recorded", "it recorded no tensor", gap=True),)
+    room = KeepPolicy(info.keep_bytes).for_results
+    computed_aside = write_side_trace(folder, info.id, room, has_other_traces=bool(keys))
+    notes = claims.settle(folder)
+    has_side = trace_path(folder, SIDE).exists()
+    if not keys and not computed_aside:
+        text = "it recorded nothing but saved values" if has_side else "it recorded no tensor"
+        notes += (Note("nothing-recorded", text, gap=True),)
+    if has_side:
+        keys += (SIDE,)
     info = replace(info, status=status, exit_code=exit_code, error=error, ended=time.time(), traces=keys, notes=notes)
     write_run(folder, info)
     return info
@@ -145,5 +130,5 @@ def remember(folder: Path, info: RunInfo, cwd: str | os.PathLike[str] | None = N
     entry = {"folder": str(folder.resolve()), "name": info.name, "started": info.started}
     with swallowing(OSError):
         (home(cwd) / ELSEWHERE).mkdir(parents=True, exist_ok=True)
-        _hide_home_from_git(cwd)
+        hide_home_from_git(cwd)
         write_atomically(home(cwd) / ELSEWHERE / f"{info.id}.json", json.dumps(entry).encode())

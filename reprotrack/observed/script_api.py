@@ -18,6 +18,7 @@ from reprotrack.observed.recorder.watched_values import split_watched
 from reprotrack.observed.run_folder import remember
 from reprotrack.observed.session import Session, own_command
 from reprotrack.schema.run import DEFAULT_KEEP_BYTES, Entry
+from reprotrack.schema.sites import Site
 
 T = TypeVar("T")
 
@@ -92,11 +93,17 @@ def watch(name: str, value: T) -> T:
     if compiler is not None and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
         return value
     watching = observer.current
-    recorder = watching and watching.admit()
-    if watching and recorder:
+    if watching is None:
+        return value
+    recorder = watching.admit()
+    side = watching.side_work(traced=recorder is not None)
+    if recorder or side:
         pieces = list(split_watched(name, value))  # a value that cannot be watched is the script's error
         try:
-            recorder.watch(str(name), pieces)
+            if recorder:
+                recorder.watch(str(name), pieces)
+            if side:
+                side.add((Site("watch", str(name), path, added=True), piece) for path, piece in pieces)
         except BaseException as error:
             watching.stop_recording(error)
     return value

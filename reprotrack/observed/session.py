@@ -16,7 +16,8 @@ from reprotrack.observed import claims, observer
 from reprotrack.observed.messages import describe, not_recording, say
 from reprotrack.observed.observer import Observer
 from reprotrack.observed.plan import Plan
-from reprotrack.observed.run_folder import RunIdentity, begin_run, end_run, is_later_rank, locate
+from reprotrack.observed.run_folder import begin_run, end_run, locate
+from reprotrack.observed.run_identity import RunIdentity, is_later_rank
 from reprotrack.schema.run import Entry, RunInfo, Status
 
 _RANKS_WAIT_SECONDS = 30
@@ -84,6 +85,9 @@ class Session:
         self._observer: Observer | None = None  # set if this session started it
         self._pid = os.getpid()
         outer = observer.current
+        if outer and outer.is_spawned_helper and not outer.launched:  # a worker that records a run of its own
+            outer.release()
+            outer = None
         if outer is None:
             try:
                 self._begin(plan, entry, command, cwd)

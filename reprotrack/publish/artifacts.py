@@ -78,7 +78,7 @@ class ArtifactSender:
 def _unchanging_file(record: Record, name: str, scratch: Path) -> Path:
     """The record's file itself if it is finished, and else a copy in `scratch`."""
     path = record.folder / name
-    if any(trace.ended and trace.path == path for trace in record.traces.values()):
+    if any(trace.ended and trace.path == path for trace in record.all_traces.values()):
         return path
     if name == RUN_FILE:
         # With the corrected status: another machine cannot see that the process of a "running" run is gone.

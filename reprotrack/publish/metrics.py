@@ -12,9 +12,9 @@ from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.publish.target_run import TargetRun
 from reprotrack.results.comparison import Comparison
-from reprotrack.schema.record import Record
+from reprotrack.schema.record import Record, in_common_format
 from reprotrack.schema.trace import Trace
-from reprotrack.schema.trace_format import ENDS_STEP, HAS_LOSS
+from reprotrack.schema.trace_format import HAS_LOSS
 from reprotrack.store import keys
 from reprotrack.store.client import Point
 from reprotrack.store.notes import parse_note
@@ -91,10 +91,7 @@ def is_sampled(steps: np.ndarray) -> np.ndarray:
 
 def _settled_steps(trace: Trace, final: bool) -> int:
     """The number of steps that will not change any more."""
-    count = len(trace.steps)
-    if final or count == 0 or trace.steps["flags"][-1] & ENDS_STEP:
-        return count
-    return count - 1
+    return trace.computing_steps if final else trace.whole_steps
 
 
 class _TraceSeries:
@@ -141,6 +138,7 @@ class DistanceSeries(_TraceSeries):
     """
 
     def __init__(self, baseline: Record, record: Record, key: str) -> None:
+        baseline, record = in_common_format(baseline, record)
         super().__init__(record, key)
         self._baseline = baseline.traces[key]
         self._baseline_is_final = baseline.info.status != "running"

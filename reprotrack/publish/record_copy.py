@@ -71,7 +71,7 @@ class RecordCopy:
             if key in record.traces:
                 record.traces[key].refresh()
             else:
-                record.traces[key] = Trace(record.folder, key, record.info.id)
+                record.traces[key] = Trace(record.folder, key, record.info.id, record.info.format)
 
     def _send_config(self) -> None:
         """A param cannot change, and the other facts still can."""
@@ -98,6 +98,7 @@ class RecordCopy:
         elif commit and commit.value:
             tags["mlflow.source.git.commit"] = commit.value
         tags |= {
+            keys.FORMAT: str(record.info.format) if record.info.format > 1 else None,
             keys.STATUS: record.info.status,
             keys.STEPS: str(record.steps),
             keys.ENVIRONMENT_HASH: hashes[keys.ENVIRONMENT_HASH_PARAM],

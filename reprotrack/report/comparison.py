@@ -9,12 +9,17 @@ from reprotrack.report.comparison_json import comparison_json
 from reprotrack.report.wording import (
     change_text,
     count,
+    covered_text,
     fact_text,
+    files_text,
     labelled,
+    no_suspect_lines,
     one_line,
     place_text,
     replica_text,
+    selection_options,
     size_text,
+    spread_text,
     state_text,
     verdict_text,
 )
@@ -76,6 +81,9 @@ def _run_lines(comparison: Comparison, everything: bool) -> Iterator[str]:
         yield from labelled("Resumed", _resume_lines(comparison.resume))
     if first:
         yield from _divergence_lines(comparison, first)
+    yield from labelled("Covered", filter(None, [covered_text(comparison)]))
+    if comparison.verdict != "diverged" or everything:
+        yield from labelled("Files", _file_lines(comparison, everything))
     replicas = [f"in the {found.side}, {replica_text(found.at, found.other_rank)}" for found in comparison.replicas]
     yield from labelled("Replicas", replicas)
     if everything:
@@ -85,6 +93,12 @@ def _run_lines(comparison: Comparison, everything: bool) -> Iterator[str]:
         yield from labelled("Suspects", _likely_suspect_lines(comparison))
     elif comparison.folded:
         yield from labelled("Changed", [_changed_facts_text(comparison.folded)])
+
+
+def _file_lines(comparison: Comparison, everything: bool) -> Iterator[str]:
+    text = files_text(comparison.files, len(comparison.files)) if everything else files_text(comparison.files)
+    if text:
+        yield f"{text} (--result PATTERN makes files count)"
 
 
 def _resume_lines(resume: Resume) -> Iterator[str]:
@@ -111,8 +125,7 @@ def _coverage_lines(comparison: Comparison) -> Iterator[str]:
 
 
 def _growth_text(comparison: Comparison, first: Divergence) -> str:
-    verb = "differs" if comparison.steps_differing == 1 else "differ"
-    text = f"{comparison.steps_differing:,} of {count(comparison.steps_compared, 'step')} {verb}"
+    text = spread_text(comparison)
     later = [point for point in comparison.growth if point.step >= first.step]
     with_losses = [point for point in later if None not in (point.baseline_loss, point.candidate_loss)]
     if with_losses:
@@ -178,8 +191,8 @@ def _detail_lines(suspect: Suspect, source_lines: Sequence[str]) -> list[str]:
 def _no_suspect_lines(comparison: Comparison) -> Iterator[str]:
     lost_state = comparison.resume and comparison.resume.not_restored
     if comparison.first_divergence and not comparison.suspects and not lost_state:
-        facts = "no fact that could matter" if comparison.folded else "no fact"
-        yield f"none: {facts} differs, which points to nondeterminism"
+        first, *others = no_suspect_lines(comparison)
+        yield from (f"none: {first}", *others)
 
 
 def _changed_facts_text(folded: Sequence[Suspect]) -> str:
@@ -199,9 +212,10 @@ def _refs(comparison: Comparison) -> tuple[str, str]:
 def _next_lines(comparison: Comparison, refs: tuple[str, str]) -> Iterator[str]:
     resume = comparison.resume
     if comparison.explainable:
-        yield f"reprotrack explain {shlex.join(refs)}"
+        yield shlex.join(["reprotrack", "explain", *refs, *selection_options(comparison.selection)])
     elif resume and resume.not_restored:
         states = dict.fromkeys(lost.state for lost in resume.not_restored)
         yield f"save and restore with the checkpoint: {', '.join(states)}"
     elif resume and resume.faithful and comparison.verdict == "inconclusive":
-        yield f"reprotrack compare {shlex.join(refs)} --resumed   (accepts the missing first steps)"
+        arguments = shlex.join([*refs, *selection_options(comparison.selection)])
+        yield f"reprotrack compare {arguments} --resumed   (accepts the missing first steps)"

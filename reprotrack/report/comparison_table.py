@@ -6,7 +6,16 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from reprotrack.report.wording import aligned, count, labelled, one_line, place_text, verdict_text
+from reprotrack.report.wording import (
+    aligned,
+    count,
+    files_text,
+    labelled,
+    one_line,
+    place_text,
+    selection_options,
+    verdict_text,
+)
 from reprotrack.results.comparison import EXIT_CODES, Comparison, ComparisonTable, Divergence, UnreadableRun
 
 _COLUMNS = ["Candidate", "Id", "Verdict", "First at", "Max ULP", "Top suspect"]
@@ -37,6 +46,8 @@ def _cells(row: Comparison | UnreadableRun) -> list[str]:
         cells.append(row.suspects[0].id if row.suspects else "")
     elif row.verdict != "identical":
         cells.append(row.reason)
+    elif isinstance(row, Comparison) and (files := files_text(row.files, 3)):
+        cells.append(files)
     return cells
 
 
@@ -52,6 +63,6 @@ def _next_lines(table: ComparisonTable, refs: Sequence[str]) -> Iterator[str]:
     subjects = [table.baseline, *(row.candidate for row in table.rows)]
     names = [*refs, *(subject.folder or subject.id for subject in subjects[len(refs) :])]
     for row, name in zip(table.rows, names[1:], strict=True):
-        if row.verdict == "diverged":
-            yield f"reprotrack compare {shlex.join([names[0], name])}"
+        if isinstance(row, Comparison) and row.verdict == "diverged":
+            yield shlex.join(["reprotrack", "compare", names[0], name, *selection_options(row.selection)])
             return

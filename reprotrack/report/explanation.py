@@ -5,9 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 
-from reprotrack.report.wording import count, fact_text, first_few, labelled, one_line, verdict_text
+from reprotrack.report.wording import count, fact_text, labelled, one_line, verdict_text
 from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, Untested
 from reprotrack.results.trial import Proposal, Trial
+from reprotrack.text import first_few
 
 _MOST_EFFECTS = 3
 _MOST_REMAINING = 8

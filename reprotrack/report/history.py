@@ -65,6 +65,8 @@ def _remarks(span: IdenticalSpan, blessings: Sequence[Blessing]) -> Iterator[str
         yield f"back to the bits of span {span.same_as}"
     if span.environments > 1:
         yield f"in {span.environments} environments"
+    if span.has_two_formats:
+        yield "equal in what format 1 recorded"
 
 
 def _boundary_lines(span: IdenticalSpan) -> Iterator[str]:
@@ -79,7 +81,7 @@ def _boundary_lines(span: IdenticalSpan) -> Iterator[str]:
     if len(change.suspects) > _SUSPECTS:
         yield f"and {len(change.suspects) - _SUSPECTS} less likely"
     if change.first_divergence and not change.suspects:
-        yield "no fact that could matter changed, which points to nondeterminism"
+        yield "no recorded fact that could matter changed"
 
 
 def _blessing_lines(blessings: Sequence[Blessing]) -> Iterator[str]:

@@ -78,6 +78,10 @@ def _template() -> jinja2.Template:
         place=wording.place_text,
         size=wording.size_text,
         state=wording.state_text,
+        spread=wording.spread_text,
+        covered=wording.covered_text,
+        files=wording.files_text,
+        no_suspect=wording.no_suspect_lines,
         replica=wording.replica_text,
         verdict=wording.verdict_text,
         file_change=wording.file_change,
@@ -105,7 +109,7 @@ def _explain_command(comparison: Comparison) -> str:
     refs = [baseline.name, candidate.name]
     if baseline.name == candidate.name:
         refs = [baseline.id[:12], candidate.id[:12]]
-    return shlex.join(["reprotrack", "explain", *refs])
+    return shlex.join(["reprotrack", "explain", *refs, *wording.selection_options(comparison.selection)])
 
 
 def _standing(explanation: Explanation) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from reprotrack.report.markdown_syntax import escaped, joined_within, link
-from reprotrack.report.wording import fact_text, place_text, size_text, verdict_text
+from reprotrack.report.wording import fact_text, files_text, place_text, size_text, verdict_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 
@@ -23,6 +23,8 @@ def description(comparison: Comparison, explanation: Explanation | None = None, 
         lines.append(f"**First at** {escaped(place_text(first))}: {escaped(size_text(first))}")
     if comparison.verdict != "diverged" or comparison.beyond_tolerance:
         lines.append(f"**Because** {escaped(comparison.reason)}")
+    if comparison.verdict != "diverged" and (files := files_text(comparison.files)):
+        lines.append(f"**Files**: {escaped(files)}")
     if explanation and explanation.fix:
         lines.append(f"**Fix**: {escaped(explanation.fix[0])}")
     return joined_within("  \n", lines, _MAX_BYTES)

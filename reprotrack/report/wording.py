@@ -7,11 +7,30 @@ from os.path import commonprefix
 from typing import Protocol
 
 from reprotrack.numerics.difference import Difference
-from reprotrack.results.comparison import Divergence, Location, Measurement, site_label
+from reprotrack.results.comparison import Comparison, Divergence, Location, Measurement, WrittenFile
 from reprotrack.results.public_comparison import PublicLocation
-from reprotrack.schema.sites import Form
+from reprotrack.schema.selection import Selection
+from reprotrack.schema.sites import RESULT_PHASES, Form, site_label
+from reprotrack.schema.trace_format import SIDE, is_helper
+from reprotrack.text import first_few
 
 VALUE_WIDTH = 40  # characters of a fact's value in a line of text
+
+_AT_THE_END = {"final": "final state", "file": "written file"}
+# The phases that a user knows by one name.
+_COVERED_WORDS = {
+    "init": "weights",
+    "input": "inputs",
+    "forward": "outputs",
+    "loss": "losses",
+    "gradient": "gradients",
+    "parameter": "weights",
+    "buffer": "buffers",
+    "optimizer": "optimizer state",
+    "watch": "watched values",
+    "saved": "saved values",
+    "final": "final state",
+}
 
 
 class DifferingFact(Protocol):
@@ -103,12 +122,16 @@ def place_text(at: Location) -> str:
     """`step 3, forward, fc, call 2, rank 1`."""
     if at.phase == "array":
         return at.site
-    parts = [f"step {at.step}", at.phase]
+    is_aside = at.trace == SIDE
+    parts = [] if is_aside or at.phase in _AT_THE_END else [f"step {at.step}"]
+    parts.append(_AT_THE_END.get(at.phase, at.phase))
     if at.label != at.phase:
         parts.append(at.label)
-    if at.call:
+    if at.call and not is_aside and at.phase not in RESULT_PHASES:
         parts.append(f"call {at.call + 1}")
-    if at.no_grad:
+    if is_aside or is_helper(at.trace):
+        parts.append("in another thread or process")
+    elif at.no_grad:
         parts.append("without gradients")
     if at.rank:
         parts.append(f"rank {at.rank}")
@@ -119,6 +142,8 @@ def size_text(site: Measurement) -> str:
     """`6 of 40 values, max 2 ULP, mean 1.2 (absolute 2.4e-07, relative 1.2e-07)`, or why there are no figures."""
     difference = site.difference
     parts = []
+    if site.phase == "file":
+        return "not measured: only a hash of the file is recorded"
     if site.baseline_form != site.candidate_form:
         parts.append(f"{_form_text(site.baseline_form)} → {_form_text(site.candidate_form)}")
     elif difference is None:
@@ -151,8 +176,12 @@ def _figures_text(site: Measurement, difference: Difference) -> str:
 
 
 def state_text(first: Divergence) -> str:
-    """`inputs were identical; weights differed`. Empty where the records say neither."""
-    states = {"inputs": first.inputs_equal, "weights": first.weights_equal}
+    """What was equal before the first difference, and whose it was. Empty where the records do not say."""
+    if first.inner and first.arguments_equal is False:
+        start = f"between {first.after} and {first.site}" if first.after else f"before {first.site}"
+        return f"its input differed already, so it began in the code {start}"
+    inputs = "the model's inputs" if first.phase == "forward" and not first.arguments_equal else "inputs"
+    states = {inputs: first.inputs_equal, "weights": first.weights_equal}
     parts = []
     for equal, words in ((True, "were identical"), (False, "differed")):
         names = [name for name, state in states.items() if state is equal]
@@ -161,13 +190,60 @@ def state_text(first: Divergence) -> str:
     return "; ".join(parts)
 
 
+def spread_text(comparison: Comparison) -> str:
+    """`3 of 10 steps differ`."""
+    steps = count(comparison.steps_compared, "step")
+    first = comparison.first_divergence
+    if first and first.phase == "saved" and comparison.steps_differing:
+        return f"{comparison.steps_differing:,} of {steps} compute or save something else"
+    if not comparison.steps_differing:
+        return f"no difference in the {steps} before it"
+    return f"{comparison.steps_differing:,} of {steps} {'differs' if comparison.steps_differing == 1 else 'differ'}"
+
+
+def covered_text(comparison: Comparison) -> str:
+    """What an answer of `identical` is about. Empty for any other."""
+    covered = comparison.covered
+    if comparison.verdict not in ("identical", "within_tolerance") or not covered.phases:
+        return ""
+    parts = list(dict.fromkeys(_COVERED_WORDS[phase] for phase in covered.phases))
+    if covered.other_threads_or_processes:
+        parts.append("other threads and processes")
+    if covered.results:
+        parts.append(first_few(covered.results, 3))
+    text = ", ".join(parts)
+    return f"{text}; ignored: {first_few(covered.ignored, 3)}" if covered.ignored else text
+
+
+def files_text(files: Sequence[WrittenFile], most: int = 5) -> str:
+    """Of the written files that differ and were not judged. Empty if there is none."""
+    names = [_written_file_text(file) for file in files if not file.is_result]
+    if not names:
+        return ""
+    verb = "differs" if len(names) == 1 else "differ"
+    return f"{count(len(names), 'written file')} {verb}, not judged: {first_few(names, most)}"
+
+
+def _written_file_text(file: WrittenFile) -> str:
+    if file.baseline is None:
+        return f"{file.candidate} (only in the candidate)"
+    if file.candidate is None:
+        return f"{file.baseline} (only in the baseline)"
+    return file.baseline if file.baseline == file.candidate else f"{file.baseline} → {file.candidate}"
+
+
+def no_suspect_lines(comparison: Comparison) -> Iterator[str]:
+    """For a divergence that no fact accounts for."""
+    yield f"no recorded fact {'that could matter ' if comparison.folded else ''}differs"
+    yield from (f"the records do not show {spot}" for spot in comparison.blind_spots)
+    yield "a rerun tells whether the script is nondeterministic"
+
+
 def replica_text(at: Location | PublicLocation, other_rank: int) -> str:
     place = f"step {at.step}, {at.phase}, {site_label(at.site, at.path)}"
     return f"rank {at.rank} disagrees with rank {other_rank} at {place}"
 
 
-def first_few(names: Sequence[str], most: int = 6) -> str:
-    text = ", ".join(names[:most])
-    if len(names) > most:
-        text += f" and {len(names) - most:,} more"
-    return text
+def selection_options(selection: Selection) -> list[str]:
+    """For a next command that must judge in the same way."""
+    return [*(f"--result={each}" for each in selection.results), *(f"--ignore={each}" for each in selection.ignored)]

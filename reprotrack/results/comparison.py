@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from reprotrack.numerics.difference import Difference, Tolerance
 from reprotrack.schema.facts import Category
 from reprotrack.schema.run import Note
-from reprotrack.schema.sites import Form
+from reprotrack.schema.selection import Selection
+from reprotrack.schema.sites import Form, site_label
 from reprotrack.schema.trace_format import split_key
 
 Verdict = Literal["identical", "within_tolerance", "diverged", "inconclusive"]
@@ -17,13 +18,6 @@ LostState = Literal["generator", "optimizer", "scheduler", "learning rate", "dat
 
 # The worst verdict comes first. Only a row of a table can be unreadable.
 EXIT_CODES = {"diverged": 1, "unreadable": 2, "inconclusive": 3, "within_tolerance": 0, "identical": 0}
-
-
-def site_label(site: str, path: str) -> str:
-    """A site with its path: `encoder[0].logits`, `fc.weight (backward)`."""
-    if not path or path.startswith(("[", ".")):
-        return site + path
-    return f"{site} ({path})"
 
 
 @dataclass(frozen=True)
@@ -48,6 +42,7 @@ class Location:
     path: str = ""  # within a nested value
     call: int = 0
     no_grad: bool = False
+    file: str = ""  # that a saved value went into
 
     @property
     def rank(self) -> int:
@@ -55,7 +50,7 @@ class Location:
 
     @property
     def label(self) -> str:
-        return site_label(self.site, self.path)
+        return site_label(self.site, self.path, self.file)
 
 
 @dataclass(frozen=True)
@@ -90,6 +85,8 @@ class Divergence(Measurement):
     inputs_equal: bool | None = None  # the outermost module's
     arguments_equal: bool | None = None  # this very module's
     weights_equal: bool | None = None
+    inner: bool = False  # the output of a module inside another
+    after: str | None = None  # the last output before it, if this module's own arguments differed
     detailed: bool = True  # both runs recorded inner modules in this step; if not, it may have begun in one of them
 
 
@@ -146,6 +143,25 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class WrittenFile:
+    """A written file that differs. A name is None where that run wrote no such file."""
+
+    baseline: str | None
+    candidate: str | None
+    is_result: bool  # the user has made it count
+
+
+@dataclass(frozen=True)
+class Covered:
+    """What both runs recorded, and what was compared."""
+
+    phases: tuple[str, ...] = ()
+    other_threads_or_processes: bool = False
+    results: tuple[str, ...] = ()  # the written files that counted
+    ignored: tuple[str, ...] = ()  # the patterns that left results out
+
+
+@dataclass(frozen=True)
 class ReplicaMismatch:
     """The first tensor that should be equal on all ranks of one run and is not."""
 
@@ -187,10 +203,14 @@ class Comparison:
     site_map: SiteMap = SiteMap()
     suspects: tuple[Suspect, ...] = ()  # most likely first; empty unless a digest differs
     folded: tuple[Suspect, ...] = ()  # the other differing facts, each with why it should not matter
+    blind_spots: tuple[str, ...] = ()  # what could differ without a fact showing it; empty unless a digest differs
+    covered: Covered = Covered()
+    files: tuple[WrittenFile, ...] = ()
     gaps: tuple[Gap, ...] = ()
     replicas: tuple[ReplicaMismatch, ...] = ()
     resume: Resume | None = None
     tolerance: Tolerance | None = None
+    selection: Selection = field(default_factory=Selection)
     notes: tuple[Note, ...] = ()
 
     @property

@@ -39,6 +39,7 @@ class IdenticalSpan:
     change: BoundaryChange | None = None  # since the span before; None where the two were not compared
     cause: str | None = None  # of that change, where an audit confirmed it
     problem: str | None = None  # why the two could not be compared
+    has_two_formats: bool = False  # its runs of format 1 vouch only for what that format holds
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ out, so that they can be printed, stored in an audit's result, and decoded again
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.comparison import (
     Comparison,
     ComparisonTable,
+    Covered,
     Divergence,
     GrowthPoint,
     Location,
@@ -23,6 +24,7 @@ from reprotrack.results.comparison import (
     Suspect,
     UnreadableRun,
     Verdict,
+    WrittenFile,
 )
 from reprotrack.schema.facts import Category
 
@@ -68,6 +70,7 @@ class PublicMeasurement(PublicLocation):
     values: int | None = None
     values_differing: int | None = None
     values_nonfinite: int | None = None
+    file: str | None = None
     lower_bound: bool
     baseline: PublicForm
     candidate: PublicForm
@@ -77,6 +80,7 @@ class PublicMeasurement(PublicLocation):
 class PublicDivergence(PublicMeasurement):
     inputs_equal: bool | None
     weights_equal: bool | None
+    arguments_equal: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +156,10 @@ class PublicComparison:
     replicas: tuple[PublicSideMismatch, ...]
     resume: Resume | None
     notes: tuple[PublicNote, ...]
+    # An audit's stored result may lack these.
+    covered: Covered = field(default_factory=Covered)
+    files: tuple[WrittenFile, ...] = ()
+    blind_spots: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -209,6 +217,9 @@ def public_comparison(comparison: Comparison) -> PublicComparison:
         ),
         resume=comparison.resume,
         notes=tuple(PublicNote(note.slug, note.text) for note in comparison.notes),
+        covered=comparison.covered,
+        files=comparison.files,
+        blind_spots=comparison.blind_spots,
     )
 
 
@@ -223,6 +234,7 @@ def public_location(at: Location) -> PublicLocation:
 def _measurement(site: Measurement) -> PublicMeasurement:
     unmeasured = PublicMeasurement(
         **vars(public_location(site)),
+        file=site.file or None,
         lower_bound=site.sampled,
         baseline=PublicForm(*site.baseline_form),
         candidate=PublicForm(*site.candidate_form),
@@ -244,7 +256,12 @@ def _measurement(site: Measurement) -> PublicMeasurement:
 
 def _divergence(first: Divergence) -> PublicDivergence:
     measurement = _measurement(first)
-    return PublicDivergence(**vars(measurement), inputs_equal=first.inputs_equal, weights_equal=first.weights_equal)
+    return PublicDivergence(
+        **vars(measurement),
+        inputs_equal=first.inputs_equal,
+        weights_equal=first.weights_equal,
+        arguments_equal=first.arguments_equal,
+    )
 
 
 def _suspect(suspect: Suspect) -> PublicSuspect:

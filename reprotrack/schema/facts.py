@@ -27,6 +27,7 @@ class Fact:
 @dataclass(frozen=True)
 class FactsFile:
     facts: tuple[Fact, ...]
+    run: str | None = None  # the run's id; format 1 has none
 
 
 def facts_path(folder: Path, key: str) -> Path:
@@ -36,5 +37,5 @@ def facts_path(folder: Path, key: str) -> Path:
     return folder / f"facts-{key}.json"
 
 
-def write_facts(path: Path, facts: Iterable[Fact]) -> None:
-    write_sealed(path, FactsFile(tuple(sorted(facts, key=lambda fact: fact.id))))
+def write_facts(path: Path, facts: Iterable[Fact], run_id: str) -> None:
+    write_sealed(path, FactsFile(tuple(sorted(facts, key=lambda fact: fact.id)), run_id))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
@@ -12,9 +12,10 @@ from reprotrack.errors import DamagedRecord, ReprotrackError
 from reprotrack.schema import limits
 from reprotrack.schema.facts import Fact, facts_path
 from reprotrack.schema.files import read_kept_file
-from reprotrack.schema.run import RUN_FILE, Note, RunInfo
+from reprotrack.schema.run import RUN_FILE, STOPPED_EARLY, UNORDERED, Note, RunInfo
+from reprotrack.schema.selection import Selection
 from reprotrack.schema.trace import Trace
-from reprotrack.schema.trace_format import trace_keys, trace_path
+from reprotrack.schema.trace_format import SIDE, is_helper, trace_keys, trace_path
 from reprotrack.schema.unseal import read_facts, read_run, was_abandoned
 
 
@@ -26,18 +27,42 @@ class Record:
     info: RunInfo
     facts: dict[str, Fact]  # another process's fact that disagrees with the first one's has the id "ID@KEY"
     traces: dict[str, Trace]  # by key, in order of process and rank
+    side: Trace | None = None  # see trace_format.SIDE
+    selection: Selection = field(default_factory=Selection)  # no part of the folder: it says how to judge it
+
+    @property
+    def all_traces(self) -> dict[str, Trace]:
+        return {**self.traces, SIDE: self.side} if self.side else self.traces
 
     @property
     def notes(self) -> tuple[Note, ...]:
         notes = list(self.info.notes)
-        for trace in self.traces.values():
+        for trace in self.all_traces.values():
             notes += trace.notes
+        if self.info.format == 1:  # also for the view below
+            notes = [replace(note, gap=False) if note.added else note for note in notes]
         return tuple(dict.fromkeys(notes))
 
     @property
     def steps(self) -> int:
-        """Steps with any digest, an unfinished last one included."""
-        return max((len(trace.steps) for trace in self.traces.values()), default=0)
+        """Steps in which anything was computed, an unfinished last one included."""
+        return max((trace.computing_steps for trace in self.traces.values()), default=0)
+
+    def judged_by(self, selection: Selection) -> Record:
+        return replace(self, selection=selection)
+
+    @property
+    def reached_end(self) -> bool:
+        """Whether the script ran to its end, so that its final state and its files are those of a whole run."""
+        return self.info.status == "finished" and not any(note.slug == STOPPED_EARLY for note in self.notes)
+
+    @property
+    def as_format_1(self) -> Record:
+        """With the traces, steps and gaps that format 1 would have had. Its readers pass over the added sites."""
+        if self.info.format == 1:
+            return self
+        traces = {key: trace.as_format_1() for key, trace in self.traces.items() if not is_helper(key)}
+        return replace(self, info=replace(self.info, format=1), traces=traces, side=None)
 
     @property
     def incomplete(self) -> str | None:
@@ -53,17 +78,18 @@ class Record:
         for note in self.notes:
             if note.gap:
                 return note.text
-        for trace in self.traces.values():
+        for trace in self.all_traces.values():
             if not trace.ended:
                 return f"{trace.path.name} stops before the end of the run"
-        if not any(site.judged for trace in self.traces.values() for site in trace.sites):
+        if not any(site.judged for trace in self.all_traces.values() for site in trace.sites):
             return "it recorded no tensor"
         return None
 
     @property
     def hash(self) -> str:
         """Equal for two complete records exactly when they hold the same judged digests in the same order."""
-        hashes = " ".join(f"{key}:{trace.hash}" for key, trace in self.traces.items())
+        ordered = {key: trace for key, trace in self.all_traces.items() if not trace.has_note(UNORDERED)}
+        hashes = " ".join(f"{key}:{trace.hash}" for key, trace in ordered.items())
         return xxh3_64_hexdigest(hashes.encode())
 
     def kept_file(self, fact: Fact) -> bytes | None:
@@ -82,13 +108,13 @@ def read_info(folder: Path) -> RunInfo:
     return info
 
 
-def _merged_facts(folder: Path, keys: list[str]) -> dict[str, Fact]:
+def _merged_facts(folder: Path, info: RunInfo, keys: list[str]) -> dict[str, Fact]:
     merged: dict[str, Fact] = {}
     for key in dict.fromkeys(["0", *keys]):
         path = facts_path(folder, key)
         if not os.path.lexists(path):
             continue
-        for fact in read_facts(path).values():
+        for fact in read_facts(path, info).values():
             first = merged.setdefault(fact.id, fact)
             if (first.value, first.changes) != (fact.value, fact.changes):
                 merged[f"{fact.id}@{key}"] = replace(fact, id=f"{fact.id}@{key}")
@@ -107,21 +133,30 @@ def open_record(folder: str | os.PathLike[str]) -> Record:
     keys = trace_keys(path)
     if len(keys) > limits.TRACES:
         raise DamagedRecord(path, f"it has {len(keys):,} traces and the limit is {limits.TRACES:,}")
-    if missing := set(info.traces) - set(keys):
+    has_side = os.path.lexists(trace_path(path, SIDE))
+    if missing := set(info.traces) - {*keys, *([SIDE] if has_side else [])}:
         raise DamagedRecord(path, f"{trace_path(path, min(missing)[:20]).name} is missing")
-    facts = _merged_facts(path, keys)
-    traces = {key: Trace(path, key, info.id) for key in keys}
-    record = Record(path, info, facts, traces)
+    facts = _merged_facts(path, info, keys)
+    traces = {key: Trace(path, key, info.id, info.format) for key in keys}
+    side = Trace(path, SIDE, info.id, info.format) if has_side else None
+    record = Record(path, info, facts, traces, side)
     _verify_other_files(record)
     return record
 
 
 def _verify_other_files(record: Record) -> None:
     """The files that the traces and the facts refer to."""
-    for key, trace in record.traces.items():
+    for key, trace in record.all_traces.items():
         facts_file = facts_path(record.folder, key)
-        if trace.ended and not facts_file.exists():
+        if trace.ended and key != SIDE and not facts_file.exists():
             raise DamagedRecord(facts_file, "the file is missing")
         trace.segments.verify()
     for fact in record.facts.values():
         record.kept_file(fact)
+
+
+def in_common_format(baseline: Record, candidate: Record) -> tuple[Record, Record]:
+    """Records of two formats are compared on what the older one holds."""
+    if baseline.info.format == candidate.info.format:
+        return baseline, candidate
+    return baseline.as_format_1, candidate.as_format_1

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from reprotrack.schema.sealed import write_sealed
+from reprotrack.schema.sealed import FORMAT, write_sealed
 
 RUN_FILE = "run.json"
 ELSEWHERE = "elsewhere"  # in `home()`: a pointer to each run whose folder is somewhere else
 LEVELS = ("light", "default", "modules", "full")
 DEFAULT_KEEP_BYTES = 64 << 20
+# The slugs of notes that readers act on.
+UNORDERED = "unordered-threads"  # threads took turns by chance, so the side trace stands in for this one
+SWAPPED = "swapped-parameters"  # an optimizer's parameters changed between its steps, which format 1 did not notice
+STOPPED_EARLY = "stopped-early"  # a trial was ended after a step
+MANY_FILES = "many-files"  # not every written file was hashed
 
 Status = Literal["running", "finished", "failed", "interrupted", "killed"]
 Entry = Literal["run", "hydra", "record"]
@@ -26,6 +31,7 @@ class Note:
     slug: str
     text: str
     gap: bool = False
+    added: bool = False  # format 1 had no such gap, so it is none against a record of that format
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class RunInfo:
     ended: float | None = None
     traces: tuple[str, ...] = ()  # the keys of the traces present at the end
     notes: tuple[Note, ...] = ()
+    format: int = FORMAT
 
 
 def new_run_id() -> str:

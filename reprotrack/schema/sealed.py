@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from reprotrack.errors import DamagedRecord, ReprotrackError
 
-FORMAT = 1
+FORMAT = 2
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

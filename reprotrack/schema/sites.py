@@ -5,13 +5,21 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import NamedTuple
 
+# What a run ships: values as they were saved, and at its end the state of each model and the files that it wrote.
+RESULT_PHASES = ("saved", "final", "file")
 # A differing digest in one of these phases is a divergence.
-JUDGED_PHASES = ("init", "input", "forward", "loss", "gradient", "parameter", "buffer", "optimizer", "watch")
-# These are evidence about a divergence, never one themselves: an unseeded generator that nothing draws from, or an
-# option that changes no bit, must not make equal runs differ.
-CONTEXT_PHASES = ("argument", "generator", "hyperparameter")
+JUDGED_PHASES = (
+    *("init", "input", "forward", "loss", "gradient", "parameter", "buffer", "optimizer", "watch"),
+    *("saved", "final"),
+)
+# These are evidence about a divergence, never one themselves: an unseeded generator that nothing draws from, an
+# option that changes no bit, or a log that holds the time must not make equal runs differ.
+CONTEXT_PHASES = ("argument", "generator", "hyperparameter", "file")
 PHASES = JUDGED_PHASES + CONTEXT_PHASES
 
+NEVER_CALLED = "never called"  # the path of a final value whose module no site shows
+# The "dtype" of a written file: how its digest was made. Its shape is (bytes,), or for SAVED_FILE (step,).
+WHOLE_FILE, SAMPLED_FILE, SAVED_FILE = "bytes", "sample", "saved"
 MAIN_MODEL = "(model)"
 # The "dtype" of a site whose 64 bits are a float64 (a learning rate) and not a digest.
 PLAIN_VALUE = "value"
@@ -26,6 +34,8 @@ class Site(NamedTuple):
     no_grad: bool = False  # validation and inference are counted apart from training
     detail: bool = False  # recorded in some steps only
     replicated: bool = False  # every rank should hold the same bits
+    added: bool = False  # format 1 has no such site, so it plays no part against a record of that format
+    file: str = ""  # where a saved value went, if that is known
 
     @property
     def identity(self) -> Identity:
@@ -55,3 +65,13 @@ def sample_stride(numel: int, count: int) -> int:
     while stride > 1 and gcd(stride, numel) > 1:
         stride -= 1
     return stride
+
+
+def site_label(name: str, path: str, file: str = "") -> str:
+    """A site with its path: `encoder[0].logits`, `fc.weight (backward)`, `best.pt (model.fc.weight)`."""
+    if file:
+        name, path = file, path.removeprefix(".")
+        return f"{name} ({path})" if path else name
+    if not path or path.startswith(("[", ".")):
+        return name + path
+    return f"{name} ({path})"

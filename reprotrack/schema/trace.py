@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from io import BufferedReader
 from pathlib import Path
@@ -20,12 +21,13 @@ from reprotrack.schema.definitions import Definitions
 from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import FORMAT, open_regular
 from reprotrack.schema.segments import Segments
-from reprotrack.schema.sites import Form, Identity, Site
+from reprotrack.schema.sites import RESULT_PHASES, Form, Identity, Site
 from reprotrack.schema.trace_format import (
     CHECKSUM,
     CHUNK,
     DIGEST_BYTES,
     ENDS_STEP,
+    ENDS_UPDATE,
     HAS_LOSS,
     HEADER,
     MAGIC,
@@ -74,12 +76,13 @@ class Trace:
     - `refresh` only adds: a step that has ENDS_STEP never changes.
     """
 
-    def __init__(self, folder: Path, key: str, run_id: str) -> None:
+    def __init__(self, folder: Path, key: str, run_id: str, format: int = FORMAT) -> None:
         self.key = key
+        self.format = format
         self.process, self.rank = split_key(key)
         self.path = trace_path(folder, key)
         self._definitions = Definitions()
-        self._chunks = _ChunkReader(HEADER.pack(MAGIC, FORMAT, bytes.fromhex(run_id)), self._definitions)
+        self._chunks = _ChunkReader(HEADER.pack(MAGIC, format, bytes.fromhex(run_id)), self._definitions)
         self.segments = Segments(folder, key, self._definitions.segments)
         self.layout = lru_cache(maxsize=64)(self._definitions.layout)
         self.refresh()
@@ -116,6 +119,28 @@ class Trace:
     def whole_steps(self) -> int:
         """How many steps ended. What follows the last optimizer step, such as a final validation, is one more."""
         return int(np.count_nonzero(self.steps["flags"] & ENDS_STEP))
+
+    @property
+    def computing_steps(self) -> int:
+        """All steps but a last one that holds only the run's results."""
+        if len(self.steps) == self.whole_steps:
+            return len(self.steps)
+        sites = (site for layout in self.layouts(self.whole_steps) for site, _ in self.layout(layout))
+        return self.whole_steps + any(site.phase not in RESULT_PHASES for site in sites)
+
+    def has_note(self, slug: str) -> bool:
+        return any(note.slug == slug for note in self.notes)
+
+    def as_format_1(self) -> Trace:
+        """With a step for each update of an optimizer. If that changes anything, it cannot be refreshed."""
+        if not (self.steps["flags"] & ENDS_UPDATE).any():
+            return self
+        rows = np.frombuffer(self._chunks.rows, _ROW).copy()
+        rows["flags"][rows["flags"] & ENDS_UPDATE != 0] |= ENDS_STEP
+        view = copy(self)
+        view._index = replace(self._index, first_rows=_first_rows(rows))
+        view.steps = _sum_up_steps(rows, view._index)
+        return view
 
     def entries(self, step: int) -> Iterator[Entry]:
         """A step's digests in the order they were taken. Without an optimizer, step 0 can hold millions."""
@@ -276,8 +301,12 @@ def _index_rows(rows: np.ndarray, extents: array[int], layout_sizes: array[int])
     ends_step = rows["flags"] & ENDS_STEP
     if (rows["step"] != np.cumsum(ends_step, dtype=np.int64) - ends_step).any():
         raise ValueError("its steps are out of order")
-    begins_step = np.concatenate(([1], ends_step))[:-1]
-    return _RowIndex(layouts, offsets, positions, np.append(np.flatnonzero(begins_step), len(rows)))
+    return _RowIndex(layouts, offsets, positions, _first_rows(rows))
+
+
+def _first_rows(rows: np.ndarray) -> np.ndarray:
+    begins_step = np.concatenate(([1], rows["flags"] & ENDS_STEP))[:-1]
+    return np.append(np.flatnonzero(begins_step), len(rows))
 
 
 def _sum_up_steps(rows: np.ndarray, index: _RowIndex) -> np.ndarray:

@@ -24,6 +24,7 @@ from reprotrack.schema.trace_format import (
     CHUNK,
     DIGEST_BYTES,
     ENDS_STEP,
+    ENDS_UPDATE,
     HAS_LOSS,
     HEADER,
     MAGIC,
@@ -124,7 +125,8 @@ class TraceWriter:
         sizes = list(map(len, contents))
         if len(slots) > limits.BLOCK_SITES or (len(sizes) > 1 and sum(sizes) > _ROW_KEPT_BYTES):
             cut = len(slots) // 2
-            self.append(step, slots[:cut], digests[:cut], kept[:cut], flags=flags & ~ENDS_STEP, seconds=seconds)
+            goes_on = flags & ~(ENDS_STEP | ENDS_UPDATE)
+            self.append(step, slots[:cut], digests[:cut], kept[:cut], flags=goes_on, seconds=seconds)
             self.append(step, slots[cut:], digests[cut:], kept[cut:], flags=flags, seconds=seconds, loss=loss)
             return
 
@@ -209,7 +211,7 @@ class TraceWriter:
             return self._slots[slot]
         site, form = slot.site, slot.form
         if site not in self._sites:
-            stored = site._replace(name=encodable(site.name), path=encodable(site.path))
+            stored = site._replace(name=encodable(site.name), path=encodable(site.path), file=encodable(site.file))
             identity_hash = xxh3_64_digest(json.dumps(stored.identity).encode())
             self._sites[site] = _DefinedSite(self._define("sites", stored), identity_hash)
         if form not in self._forms:

@@ -42,8 +42,12 @@ def was_abandoned(info: RunInfo) -> bool:
         return False
 
 
-def read_facts(path: Path) -> dict[str, Fact]:
-    return {fact.id: fact for fact in read_sealed(path, FactsFile).facts}
+def read_facts(path: Path, run: RunInfo | None = None) -> dict[str, Fact]:
+    """With `run`, raises DamagedRecord for the facts of another."""
+    stored = read_sealed(path, FactsFile)
+    if run and stored.run != (run.id if run.format > 1 else None):
+        raise DamagedRecord(path, "it belongs to another run")
+    return {fact.id: fact for fact in stored.facts}
 
 
 def read_sealed(path: Path, kind: type[T]) -> T:

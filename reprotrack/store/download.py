@@ -32,8 +32,8 @@ _SUBFOLDERS = (TENSORS, SHARED_FILES, LOCAL_FILES)
 # The only names that are uploaded or downloaded, with the largest size of each.
 _SIZE_LIMITS = (
     (re.compile(r"run\.json|facts(-[0-9.]{1,13})?\.json"), limits.JSON_BYTES),
-    (re.compile(r"trace-[0-9.]{1,13}\.bin"), _RECORD_BYTES),
-    (re.compile(rf"{TENSORS}/[0-9][0-9.]{{0,12}}-[0-9]{{1,9}}\.safetensors"), limits.SEGMENT_BYTES),
+    (re.compile(r"trace-([0-9.]{1,13}|side)\.bin"), _RECORD_BYTES),
+    (re.compile(rf"{TENSORS}/([0-9][0-9.]{{0,12}}|side)-[0-9]{{1,9}}\.safetensors"), limits.SEGMENT_BYTES),
     (re.compile(rf"({SHARED_FILES}|{LOCAL_FILES})/[0-9a-f]{{32}}"), limits.KEPT_FILE_BYTES),
 )
 

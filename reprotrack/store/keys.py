@@ -19,6 +19,7 @@ STARTED = "reprotrack.started"
 HOST = "reprotrack.host"
 FOLDER = "reprotrack.folder"
 LEVEL = "reprotrack.level"
+FORMAT = "reprotrack.format"  # a run of format 1 has none
 STATUS = "reprotrack.status"
 STEPS = "reprotrack.steps"
 HASH = "reprotrack.hash"

@@ -12,9 +12,9 @@ from enum import IntEnum
 from reprotrack.facts.details import Listing, Spelling
 from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.observed.trial.orders import Timetable
-from reprotrack.report.wording import first_few
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import Record
+from reprotrack.text import first_few
 from reprotrack.trials.recipe import Recipe
 from reprotrack.trials.respell import with_argument
 

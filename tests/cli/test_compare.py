@@ -29,7 +29,7 @@ def test_the_text_leads_with_the_answer_and_ends_with_the_next_command(runs):
     lines = reprotrack("compare", "base", "other", code=1).stdout.splitlines()
     assert lines[:2] == [
         "DIVERGED  base → other",
-        "First at  step 3, forward, fc   (inputs and weights were identical)",
+        "First at  step 3, forward, fc   (the model's inputs and weights were identical)",
     ]
     assert lines[2].startswith("Size      1 of 6 values, max 2 ULP (absolute 2.4e-07")
     assert lines[4].startswith("Suspects  1. env.OMP_NUM_THREADS  1 → 2")

@@ -322,11 +322,11 @@ def test_roles_come_from_whole_words(name, roles):
     assert roles_in(name) == roles
 
 
-def test_with_every_difference_folded_the_answer_suggests_nondeterminism():
+def test_with_every_difference_folded_the_answer_says_no_more_than_that():
     a, b = records(ROUNDED, {"lib.cublas": AB, "host.name": AB})
     answer = reprotrack_json("compare", a.folder, b.folder)
     assert (answer["suspects"], [item["id"] for item in answer["folded"]]) == ([], ["lib.cublas", "host.name"])
-    assert "nondeterminism" in reprotrack("compare", a.folder, b.folder, code=1).stdout
+    assert "no recorded fact that could matter differs" in reprotrack("compare", a.folder, b.folder, code=1).stdout
 
 
 def test_a_setting_is_shown_with_its_values_at_the_step_at_which_it_changed():

@@ -14,6 +14,7 @@ import pytest
 import reprotrack
 from reprotrack.launch.recorded_command import Launch
 from reprotrack.observed.plan import Plan
+from reprotrack.schema.record import open_record
 from tests.support.commands import environment, python, record, write
 from tests.support.commands import reprotrack as cli
 
@@ -179,7 +180,7 @@ def test_each_program_of_a_shell_wrapper_is_recorded():
     assert reprotrack.compare("a", "c").first_divergence["trace"] == "0.1"
 
 
-def test_helpers_and_pool_workers_are_no_part_of_the_run():
+def test_helpers_and_pool_workers_leave_the_runs_own_trace_alone():
     write("helper.py", "import os, reprotrack\nreprotrack.watch('helper', os.getpid())")
     write(
         "script.py",
@@ -201,9 +202,13 @@ def test_helpers_and_pool_workers_are_no_part_of_the_run():
         """,
     )
     record("run", "script.py")
-    run = reprotrack.load("run")
-    assert (run.incomplete, list(run.sites().query("phase == 'watch'").site)) == (None, ["main"])
-    assert sorted(path.name for path in Path("run").glob("[tf]*.*")) == ["facts.json", "trace-0.bin"]
+    run = open_record("run")
+    watched = {
+        key: [entry.site.name for entry in trace.entries(0) if entry.site.judged]
+        for key, trace in run.all_traces.items()
+    }
+    assert run.incomplete is None
+    assert watched == {"0": ["main"], "0.100000": ["helper"], "side": ["helper", *["worker"] * 5]}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from reprotrack.publish.results import log_check, log_comparison, log_explanatio
 from reprotrack.results.explanation import Cause, Explanation
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.files import keep_file
-from reprotrack.schema.record import open_record
+from reprotrack.schema.record import open_record, read_info
 from reprotrack.schema.run import home
 from reprotrack.store import keys
 from reprotrack.store.links import link_lines
@@ -112,7 +112,8 @@ def test_data_files_are_uploaded_on_request_alone():
     folder = run_folder("base", folder="base")
     code, rows = keep_file(folder, b"print(1)", local=False), keep_file(folder, b"a,b\n1,2\n", local=True)
     facts = [Fact("code.train.py", "code", "1", detail={"kept": code})]
-    write_facts(facts_path(folder, "0"), [*facts, Fact("file.rows.csv", "data", "2", detail={"kept": rows})])
+    facts.append(Fact("file.rows.csv", "data", "2", detail={"kept": rows}))
+    write_facts(facts_path(folder, "0"), facts, read_info(folder).id)
 
     def downloaded():
         folder.rename("away")

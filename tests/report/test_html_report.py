@@ -150,7 +150,7 @@ def long_run(name, count, differing):
     """As `steps`, but written as bare digests, which is many times faster."""
     run_id = new_run_id()
     folder = write_record(name, {}, id=run_id)
-    write_facts(facts_path(folder, "0"), [])
+    write_facts(facts_path(folder, "0"), [], run_id)
     writer = TraceWriter(folder, "0", run_id)
     same, other = ([np.asarray(array) for _, array in step] for step in steps(2, {1}))
     slots = tuple(Slot(site, Form("float32", np.shape(array))) for site, array in steps(1)[0])

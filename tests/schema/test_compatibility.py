@@ -38,5 +38,20 @@ def test_the_format_1_record_opens_whole():
 def test_its_script_is_still_recorded_the_same():
     shutil.copy(HERE / "format_1_script.py", "train.py")
     record("today", "train.py")
-    assert reprotrack.compare(STORED, "today").verdict == "identical"
-    assert reprotrack.load("today").hash == reprotrack.load(STORED).hash
+    for comparison in (reprotrack.compare(STORED, "today"), reprotrack.compare("today", STORED)):
+        assert (comparison.verdict, comparison.to_dict()["steps_compared"]) == ("identical", 3)
+        assert "has format 1, so final weights" in repr(comparison)
+    assert reprotrack.compare(STORED, "today", result="*").verdict == "inconclusive"
+
+
+def test_the_format_2_record_opens_whole_and_its_script_is_still_recorded_the_same():
+    stored = open_record(HERE / "format-2")
+    assert (stored.incomplete, stored.steps, stored.as_format_1.steps) == (None, 2, 4)
+    results = {(entry.site.phase, entry.site.name + entry.site.path): entry for entry in stored.traces["0"].entries(2)}
+    assert np.frombuffer(stored.traces["0"].kept(results["saved", "torch.bias"]), "f4").tolist() == [0.75, 0.75]
+    assert {("final", "Linear.biasnever called"), ("file", "scores.txt")} < results.keys()
+    assert [entry.site.name for entry in stored.side.entries(0)] == ["Linear", "Linear"]
+
+    shutil.copy(HERE / "format_2_script.py", "train.py")
+    record("today", "train.py")
+    assert reprotrack.compare(stored.folder, "today", result=["*.txt", "*.pt"]).verdict == "identical"

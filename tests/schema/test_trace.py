@@ -70,7 +70,7 @@ def slug_of(folder):
 
 def test_a_newer_format_is_named_as_such():
     path = write_record("run", [[(Site("input", "x"), 1.0)]]) / "run.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
     assert slug_of("run") == "newer-format"
 
 

@@ -61,7 +61,7 @@ def test_mlflows_own_error_loses_the_password(debug, monkeypatch):
         pass
     shown = "".join(traceback.format_exception(caught.value))
     assert caught.value.slug == "store-failed" and "hunter22" not in shown
-    assert ("get_store_builder" in shown) == bool(debug)  # where in MLflow it was raised
+    assert ("/mlflow/tracking/" in shown) == bool(debug)  # where in MLflow it was raised
 
 
 def test_only_the_stores_own_errors_are_blamed_on_it():

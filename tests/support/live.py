@@ -39,7 +39,7 @@ class LiveRun:
             baseline=baseline,
         )
         write_run(self.folder, self.info)
-        write_facts(facts_path(self.folder, "0"), [Fact("config.optim.lr", "config", "0.1")])
+        write_facts(facts_path(self.folder, "0"), [Fact("config.optim.lr", "config", "0.1")], self.info.id)
         self.warnings, self._off, self._step = [], off, 0
         self._writer = TraceWriter(self.folder, "0", self.info.id)
         self.upload = BackgroundUpload(self.folder, environ=environment(env), mlflow=mlflow, warn=self.warnings.append)

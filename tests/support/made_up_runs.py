@@ -7,7 +7,7 @@ import numpy as np
 from reprotrack.diff.compare import compare_records
 from reprotrack.schema.facts import Fact, facts_path, write_facts
 from reprotrack.schema.files import keep_file
-from reprotrack.schema.record import open_record
+from reprotrack.schema.record import open_record, read_info
 from reprotrack.schema.sites import MAIN_MODEL, Site
 from tests.support.records import write_record
 
@@ -65,7 +65,7 @@ def opened(run, facts=(), files=None, **options):
             category = _category(name)
             copy = keep_file(folder, text if isinstance(text, bytes) else text.encode(), local=category == "data")
             kept.append(Fact(name, category, copy[-16:], detail={"kept": copy}))
-        write_facts(facts_path(folder, "0"), [*facts, *kept])
+        write_facts(facts_path(folder, "0"), [*facts, *kept], read_info(folder).id)
     return open_record(folder)
 
 

@@ -39,7 +39,7 @@ def write_record(folder, steps, facts=(), *, keep=True, ended=True, flags=ENDS_S
     run = RunInfo(**{**defaults, **info})
     write_run(folder, run)
     for key, trace in traces.items():
-        write_facts(facts_path(folder, key), facts)
+        write_facts(facts_path(folder, key), facts, run.id)
         writer, slots = TraceWriter(folder, key, run.id), {}
         for number, step in enumerate(trace):
             arrays = [np.asarray(array) for _, array in step]

@@ -32,6 +32,7 @@ from reprotrack.results.ops import (
     OpsResult,
     SkippedBackend,
 )
+from reprotrack.text import first_few
 
 _BACKEND_MESSAGES = (BackendReady, BackendMissing, CaseReply)
 _BACKEND_SECONDS = 3600  # Jittor's first import compiles its core
@@ -181,8 +182,4 @@ def _verdict(
 def _culprits(cases: Sequence[CaseResult], grade: Grade) -> str:
     """Such as "sum on cupy, exp on jax". Empty if no result has this grade."""
     found = [f"{case.op} on {result.backend}" for case in cases for result in case.results if result.status == grade]
-    culprits = list(dict.fromkeys(found))
-    text = ", ".join(culprits[:_CULPRITS_NAMED])
-    if len(culprits) > _CULPRITS_NAMED:
-        text += f" and {len(culprits) - _CULPRITS_NAMED} more"
-    return text
+    return first_few(found, _CULPRITS_NAMED)

@@ -9,14 +9,15 @@ from functools import cached_property
 
 import numpy as np
 
-from reprotrack.diff.align import StepPair, TracePair
+from reprotrack.diff.align import TracePair
 from reprotrack.diff.context import Rate, differing_generators, differing_options, differing_rate
 from reprotrack.diff.measure import kept_values
+from reprotrack.diff.pairing import StepPair
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.ulp import to_float64
 from reprotrack.results.comparison import Divergence, Gap
 from reprotrack.schema.record import Record
-from reprotrack.schema.sites import MAIN_MODEL
+from reprotrack.schema.sites import MAIN_MODEL, RESULT_PHASES
 
 # torch splits a sum among threads only past 32,768 elements. This leaves room for tensors that no site shows.
 _SPLIT_ELEMENTS = 4_096
@@ -72,9 +73,10 @@ _PHASES = {
     "gradient": Symptom.GRADIENT,
     "buffer": Symptom.BUFFER,
     "watch": Symptom.WATCHED,
+    **dict.fromkeys(RESULT_PHASES, Symptom.WATCHED),  # as with a watched value, any code may have made it
 }
 _UPDATE_PHASES = ("parameter", "optimizer")
-_RANDOM_PHASES = ("init", "input", "forward", "loss", "watch")  # those in which random numbers are used
+_RANDOM_PHASES = ("init", "input", "forward", "loss", "watch", *RESULT_PHASES)  # those in which random numbers are used
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ def _place(pair: TracePair, first: Divergence, rate: Rate | None) -> Iterator[Sy
 
 def _size(step: StepPair, first: Divergence) -> Iterator[Symptom]:
     """Nothing for a gross difference."""
+    if first.phase == "file":
+        return
     earlier = range(max(0, first.order - _SEARCHED_SITES), first.order + 1)
     largest = max(step.baseline.outline.at(index)[1].numel for index in earlier)
     if largest < _SPLIT_ELEMENTS and first.phase != "gradient":  # backward kernels split even a small batch

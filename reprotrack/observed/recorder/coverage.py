@@ -49,6 +49,8 @@ class KeepPolicy:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self.whole_limit = min(budget // 256, 1 << 30)  # a larger tensor is kept as a sample
+        # Results come last, and have allowances of their own: this much for saved values, and as much for final ones.
+        self.for_results = budget // 8
 
     def choose(self, step: int, room: int) -> tuple[bool, bool]:
         """Whether to keep every tensor, and whether to keep outer outputs, with `room` bytes left."""

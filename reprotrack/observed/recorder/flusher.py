@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from reprotrack.observed.recorder.step_buffer import BufferedStep, StepBuffer
 from reprotrack.observed.torch.digester import Entries
-from reprotrack.schema.trace_format import ENDS_STEP
 from reprotrack.schema.trace_writer import TraceWriter
 
 _LOSS_FORMATS = {"float64": "d", "float32": "f", "float16": "e"}
@@ -82,7 +81,7 @@ class Flusher:
             loss = _loss_value(step.loss.form.dtype, kept[plans.index(step.loss)])
         flags = step.flags
         if ends_step:
-            flags |= ENDS_STEP
+            flags |= step.ending
         seconds = (step.ended or time.monotonic()) - self._started
         if not step.keeps:
             kept = []

@@ -6,13 +6,15 @@ import weakref
 from typing import Any
 
 from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
+from reprotrack.observed.recorder.any_values import ValueFinder
 from reprotrack.observed.recorder.coverage import OPENING_CALLS, OPENING_STEPS
 from reprotrack.observed.recorder.module_names import ModuleNames, NamedModel, NamedModule, key_of
 from reprotrack.observed.recorder.nesting import DEPTH, TooDeep, find_tensors
 from reprotrack.observed.recorder.step_buffer import StepBuffer
-from reprotrack.observed.torch.digester import Entries, Tapped
+from reprotrack.observed.torch.digester import Entries, Tapped, missed
 from reprotrack.observed.torch.taps import Tap
 from reprotrack.schema.run import Note
+from reprotrack.schema.sites import Site
 from reprotrack.schema.trace_format import ARGUMENTS, DETAILED
 
 # A module call in progress: the module, its caller (None if it is outermost), and the entries of its arguments. It is a
@@ -107,11 +109,22 @@ class ModuleCapture:
             return
         self._with_arguments = False
         tap = named.outer_outputs[self._no_grad]
-        self._record(tap, output, steps.keep_outputs, steps.current.entries, objects=True)
+        tensors = self._record(tap, output, steps.keep_outputs, steps.current.entries, objects=True)
+        if type(output) is not self._tensor_type:
+            self.record_any(tap.site, output, but=tensors)
         if self._inner_sizes is not None:
             steps.detail.measure(self._inner_sizes)
         if named.model and named.model.awaiting_init:
             self._record_initial(named.model)
+
+    def record_any(self, site: Site, value: object, *, but: Tapped | tuple[()] = ()) -> None:
+        """Every value in it, of any type, but the tensors that are recorded already."""
+        finder = ValueFinder(value, modules=False)
+        if finder.missed:
+            self._steps.note(missed("unreadable-value", f"{finder.missed} from {site.name}", site))
+        recorded = {key_of(tensor) for _, tensor in but}
+        fresh = [found for found in finder.found if key_of(found.value) not in recorded]
+        self._steps.add_values((site._replace(path=found.path, added=True), found.value) for found in fresh)
 
     def abort(self, call: ModuleCall) -> None:
         """For a call that raised."""
@@ -133,7 +146,8 @@ class ModuleCapture:
         out: Entries,
         kwargs: dict[str, Any] | None = None,
         objects: bool = False,
-    ) -> None:
+    ) -> Tapped | tuple[()]:
+        """Returns the tensors that it found inside `value`."""
         self._last = None
         # Not for a parameter: a weak reference would stop `swap_tensors` from working on it.
         if type(value) is self._tensor_type:
@@ -141,7 +155,7 @@ class ModuleCapture:
             if self._with_arguments and not value.is_inference():
                 self._last = weakref.ref(value)
                 self._last_version = value._version
-            return
+            return ()
         tensors: Tapped = []
         try:
             find_tensors(tap, value, self._tensor_type, tensors, objects=objects)
@@ -150,6 +164,7 @@ class ModuleCapture:
         except TooDeep:
             self._steps.note(Note("too-deep", f"not recorded: tensors nested over {DEPTH} deep at {tap.site.name}"))
         self._digest(tensors, keep, out)
+        return tensors
 
     def _meet(self, model: NamedModel) -> None:
         """At a model's first call in a step."""

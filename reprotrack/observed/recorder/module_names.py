@@ -18,6 +18,7 @@ from reprotrack.schema.sites import MAIN_MODEL, Site
 
 _WRAPPER_PATHS = re.compile(rf"(?:^|\.)(?:{'|'.join(compat.WRAPPER_PATH_PARTS)})(?=\.|$)")
 _OWNER_FRAMES = 4  # how far above a call its owner's method may be
+RETURN_WRAPPER = "record_return"  # stands around `generate` and its like, and does not count among those frames
 
 # Unique among live objects, as `id` is. `id` is an audit event, and slow once the facts' audit hook is in place.
 key_of = object.__hash__
@@ -88,7 +89,7 @@ def numbered(name: str, earlier: Counter[str]) -> str:
     return name if earlier[name] == 1 else f"{name}#{earlier[name]}"
 
 
-def _wrapper_kind(module: Any) -> str | None:
+def wrapper_kind(module: Any) -> str | None:
     for kind in type(module).__mro__:
         if kind.__name__ in compat.MODEL_WRAPPERS:
             return kind.__name__
@@ -124,6 +125,7 @@ class ModuleNames:
         self.tap = cache(Tap)  # one for each site
         self._nn = torch.nn
         self._references: dict[int, weakref.ref[Any]] = {}
+        self._collected: set[int] = set()  # the garbage collector clears weak references before it runs finalizers
         self._stateless: dict[str, NamedModule] = {}
         self._model_names: Counter[str] = Counter()
         # In order of appearance.
@@ -133,9 +135,21 @@ class ModuleNames:
         """The tensors that are in these places now."""
         return [(self.tap(Site(phase, name)), table[key]) for name, table, key in places if key in table]
 
+    def living(self) -> list[Any]:
+        modules = [reference() for reference in list(self._references.values())]
+        return [module for module in modules if module is not None]
+
+    def release(self, module: Any) -> bool:
+        """For a module that is being freed. Says whether it had a name."""
+        key = key_of(module)
+        self._references.pop(key, None)
+        was_named = self.known.pop(key, None) is not None or key in self._collected
+        self._collected.discard(key)
+        return was_named
+
     def discover(self, module: Any, running: NamedModule | None) -> NamedModule:
         """Names a module that is being called for the first time, inside `running` or outermost."""
-        kind = _wrapper_kind(module)
+        kind = wrapper_kind(module)
         if kind:
             return self._discover_wrapper(module, kind, running)
         if running is None:
@@ -236,6 +250,8 @@ class ModuleNames:
             frame = frame.f_back
         owner = None
         for _ in range(_OWNER_FRAMES):
+            while frame and frame.f_code.co_name == RETURN_WRAPPER:
+                frame = frame.f_back
             if frame is None:
                 break
             if frame.f_code.co_varnames[:1] == ("self",) and self._holds(frame.f_locals.get("self"), module):
@@ -244,7 +260,7 @@ class ModuleNames:
         return owner
 
     def _holds(self, caller: Any, module: Any) -> bool:
-        if not issubclass(type(caller), self._nn.Module) or not compat.is_initialized(caller) or _wrapper_kind(caller):
+        if not issubclass(type(caller), self._nn.Module) or not compat.is_initialized(caller) or wrapper_kind(caller):
             return False
         return any(inner is module for inner in caller.modules())
 
@@ -254,6 +270,7 @@ class ModuleNames:
         def forget(_: object) -> None:
             self.known.pop(key, None)
             self._references.pop(key, None)
+            self._collected.add(key)
 
         self.known[key] = named
         self._references[key] = weakref.ref(module, forget)

@@ -7,10 +7,18 @@ from typing import Any
 
 from reprotrack.observed.fingerprint.fact_watcher import FactWatcher
 from reprotrack.observed.recorder.module_capture import ModuleCapture
+from reprotrack.observed.recorder.module_names import key_of
 from reprotrack.observed.recorder.step_buffer import StepBuffer
-from reprotrack.observed.recorder.training_state import NamedOptimizer, NamedTensor, OptimizerNames, UpdatedTensors
+from reprotrack.observed.recorder.training_state import (
+    NamedOptimizer,
+    NamedTensor,
+    OptimizerNames,
+    UpdatedTensors,
+    parameters_of,
+)
 from reprotrack.observed.torch.digester import Entries
 from reprotrack.observed.torch.taps import Tap
+from reprotrack.schema.run import SWAPPED, Note
 from reprotrack.schema.sites import Site
 
 _CACHED_UPDATES = 16
@@ -38,6 +46,8 @@ class OptimizerCapture:
 
     - Gradients are recorded as the optimizer gets them: just before its step, or after each backward pass of a closure.
     - Parameters, buffers and options are recorded just after its step.
+    - An optimizer that is shown only some of its groups may be stepped again with the others, as DeepSpeed's ZeRO
+      does. The step then stays open until all its groups have had their turn, or until anything else happens.
     - Until an optimizer has stepped, the script may be one that updates its tensors by hand. So the tensors that get
       gradients have these recorded after each backward pass, and their values before they are next used.
     """
@@ -45,6 +55,8 @@ class OptimizerCapture:
     def __init__(self, torch: Any, steps: StepBuffer, modules: ModuleCapture, fact_watcher: FactWatcher) -> None:
         self.trained = False  # whether an optimizer has stepped
         self.updated_by_hand: list[NamedTensor] = []  # possibly, since the last backward pass
+        self.partly_stepped: NamedOptimizer | None = None  # call `end_partial_step` before recording anything else
+        self._stepped_groups: set[int] = set()  # its groups that have had their turn, by `key_of`
         self._tensor_type = torch.Tensor
         self._steps = steps
         self._modules = modules
@@ -57,6 +69,7 @@ class OptimizerCapture:
 
     def before_backward(self, losses: Sequence[Any]) -> None:
         steps = self._steps
+        self.end_partial_step()
         if not self.trained:
             self._expect_update_by_hand([loss for loss in losses if isinstance(loss, self._tensor_type)])
         for loss in losses:
@@ -98,6 +111,10 @@ class OptimizerCapture:
         self.updated_by_hand = []
         self._modules.running = None  # a step inside a module's call ends that call's detail
         named = self._optimizers.of(optimizer)
+        if self.partly_stepped is named and self._stepped_groups.isdisjoint(map(key_of, optimizer.param_groups)):
+            self.partly_stepped = None
+            self._steps.end_update()
+        self.end_partial_step()
         self._stepping = optimizer, named
         self._update = None
         if closure:
@@ -117,7 +134,17 @@ class OptimizerCapture:
             tensors += update.optimizer_state(optimizer, self._tensor_type)
         steps.add(tensors)
         self._stepping = self._update = None
-        self._end_step()
+        self._stepped_groups.update(map(key_of, optimizer.param_groups))
+        if len(self._stepped_groups) < named.groups_a_step:
+            self.partly_stepped = named
+            self._forget_calls()
+        else:
+            self._end_step()
+
+    def end_partial_step(self) -> None:
+        if self.partly_stepped:
+            self.partly_stepped = None
+            self._end_step()
 
     def abort_step(self) -> None:
         """For a step that raised."""
@@ -125,6 +152,7 @@ class OptimizerCapture:
 
     def end_marked_step(self) -> None:
         """For `reprotrack.step()`."""
+        self.end_partial_step()
         self.record_update_by_hand()
         names = self._modules.names
         for model in self._modules.models:
@@ -132,9 +160,13 @@ class OptimizerCapture:
         self._end_step()
 
     def _end_step(self) -> None:
+        self._stepped_groups.clear()
+        self._forget_calls()
+        self._steps.end_step()
+
+    def _forget_calls(self) -> None:
         self._modules.models = {}
         self._modules.outer_calls = 0
-        self._steps.end_step()
 
     def _add(self, phase: str, tensors: list[NamedTensor], path: str = "") -> None:
         tap = self._modules.names.tap
@@ -163,19 +195,29 @@ class OptimizerCapture:
 
     def _record_gradients(self, optimizer: Any, named: NamedOptimizer) -> UpdatedTensors:
         key = (*self._modules.models, *[len(group["params"]) for group in optimizer.param_groups])
-        update = named.updates.get(key)
-        if update is None:
-            if len(named.updates) > _CACHED_UPDATES:
-                named.updates.clear()
-            update = named.updates[key] = self._new_update(optimizer, named)
+        own = parameters_of(optimizer)
+        update = self._cached_update(named.updates, key, own, named)
+        if not update.is_for(own):
+            self._steps.note(Note(SWAPPED, f"{named.name} was given other parameters between its steps"))
+            update = self._cached_update(named.swapped_updates, (*key, *map(key_of, own)), own, named)
         if self._steps.level != "light":
             self._steps.add(update.gradients())
         self._update = update
         return update
 
-    def _new_update(self, optimizer: Any, named: NamedOptimizer) -> UpdatedTensors:
+    def _cached_update(
+        self, cache: dict[Any, UpdatedTensors], key: object, own: list[Any], named: NamedOptimizer
+    ) -> UpdatedTensors:
+        if key in cache:
+            return cache[key]
+        if len(cache) > _CACHED_UPDATES:
+            cache.clear()
         buffers = self._steps.level != "light"
-        update = UpdatedTensors(self._modules.names, optimizer, named.name, self._modules.models, buffers=buffers)
+        added = cache is named.swapped_updates
+        update = UpdatedTensors(
+            self._modules.names, own, named.name, self._modules.models, buffers=buffers, added=added
+        )
         self._add("init", [loose for loose in update.loose if loose.name not in named.initialised])
         named.initialised.update(loose.name for loose in update.loose)
+        cache[key] = update
         return update

@@ -16,7 +16,7 @@ from reprotrack.observed.messages import describe, not_recording, say
 from reprotrack.observed.plan import Plan
 from reprotrack.observed.recorder.flusher import Flusher
 from reprotrack.observed.recorder.recorder import Recorder
-from reprotrack.observed.run_folder import read_identity
+from reprotrack.observed.run_identity import read_identity
 from reprotrack.schema.facts import facts_path, write_facts
 from reprotrack.schema.run import Note
 from reprotrack.schema.trace_writer import TraceWriter
@@ -71,6 +71,7 @@ class ProcessRecord:
         self._facts_path = facts_path(folder, key)
         self._fact_watcher = fact_watcher
         run = read_identity(folder)
+        self._run_id = run.id
         self._writer = TraceWriter(folder, key, run.id)  # first, so that a failure below leaves an unfinished trace
         fact_watcher.begin()
         self.recorder = Recorder(plan.level, plan.keep_bytes, fact_watcher, on_step)
@@ -102,7 +103,7 @@ class ProcessRecord:
             elif self._is_live():
                 self._writer.flush(tensors=True)
         self._writer.abandon()
-        claims.mark_closed(self._folder, self.key, trained=self.recorder.trained)
+        claims.mark_closed(self._folder, self.key)
 
     def disown(self) -> None:
         """In a forked child, which must not write to its parent's trace."""
@@ -112,6 +113,7 @@ class ProcessRecord:
     def _break_off(self) -> None:
         self._broken = True
         self.recorder.stopped = True
+        self.recorder.is_open = False
 
     def _is_live(self) -> bool:
         if not self._broken and self._writer.deleted:  # this was a helper, and the real run has started
@@ -142,7 +144,7 @@ class ProcessRecord:
                 self._fact_watcher.note(fact_id, value)
             facts = self._fact_watcher.collect(self._folder)
             if self._is_live():
-                write_facts(self._facts_path, facts)
+                write_facts(self._facts_path, facts, self._run_id)
         except Exception as error:
             swallowed(error)
             if not self._broken:
@@ -168,4 +170,4 @@ def write_lone_facts(folder: Path, fact_watcher: FactWatcher) -> None:
     """For a command that computed nothing, so that its record still says what ran."""
     if not facts_path(folder, "0").exists():
         fact_watcher.begin()
-        write_facts(facts_path(folder, "0"), fact_watcher.collect(folder))
+        write_facts(facts_path(folder, "0"), fact_watcher.collect(folder), read_identity(folder).id)

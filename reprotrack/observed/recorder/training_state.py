@@ -22,6 +22,18 @@ _SCALARS = (bool, int, float, str, type(None))
 # Facts are noted for this many optimizers of a class, and groups of one. A loop may build one for every sample.
 _MOST_NOTED = 8
 
+# How many groups each optimizer was given. DeepSpeed shows it one of them at a time.
+_given_groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def count_group(_result: None, optimizer: Any, /, *args: object, **kwargs: object) -> None:
+    """After `add_param_group`."""
+    _given_groups[optimizer] = len(optimizer.param_groups)
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
 
 def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, list):
@@ -79,17 +91,26 @@ class UpdatedTensors:
     """
 
     def __init__(
-        self, names: ModuleNames, optimizer: Any, optimizer_name: str, ran: Iterable[NamedModel], *, buffers: bool
+        self,
+        names: ModuleNames,
+        own: list[Any],
+        optimizer_name: str,
+        ran: Iterable[NamedModel],
+        *,
+        buffers: bool,
+        added: bool,
     ) -> None:
+        """`own` are the optimizer's parameters."""
         self._names = names
-        own = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        self._added = added
+        self._parameters = own
         # A second optimizer often steps right after the first, with no call of its model in between.
         models = list(dict.fromkeys([*ran, *names.owners_of(own)]))
         self._in_models: list[tuple[Tap, dict[str, Any], str]] = []  # as in a StatePlace, with a tap for the name
         sites = self._list_parameters(models)
         if buffers:
             for model in models:
-                self._in_models += [(names.tap(Site("buffer", name)), table, key) for name, table, key in model.buffers]
+                self._in_models += [(self._tap(Site("buffer", name)), table, key) for name, table, key in model.buffers]
 
         # Parameters of no module that ran: bare tensors, or those of a model inside a compiled function.
         self.loose: list[NamedTensor] = []
@@ -97,13 +118,19 @@ class UpdatedTensors:
             if key_of(tensor) not in sites:
                 self.loose.append(NamedTensor(f"{optimizer_name}.param{number}", tensor))
         sites.update({key_of(tensor): Site("parameter", name) for name, tensor in self.loose})
-        self._loose_values = [(names.tap(Site("parameter", name)), tensor) for name, tensor in self.loose]
+        self._loose_values = [(self._tap(Site("parameter", name)), tensor) for name, tensor in self.loose]
 
         self._own = [NamedTensor(sites[key_of(tensor)].name, tensor) for tensor in own]
         # Last layer first, as backward computes them, so that the first differing gradient is where it began.
         self._gradients = [
-            (names.tap(sites[key_of(tensor)]._replace(phase="gradient")), tensor) for tensor in reversed(own)
+            (self._tap(sites[key_of(tensor)]._replace(phase="gradient")), tensor) for tensor in reversed(own)
         ]
+
+    def _tap(self, site: Site) -> Tap:
+        return self._names.tap(site._replace(added=self._added))
+
+    def is_for(self, parameters: list[Any]) -> bool:
+        return all(map(is_, parameters, self._parameters))
 
     def _list_parameters(self, models: list[NamedModel]) -> dict[int, Site]:
         """Returns each parameter's site, by `key_of` the tensor."""
@@ -113,7 +140,7 @@ class UpdatedTensors:
             for name, table, key in model.parameters:
                 site = Site("parameter", name, replicated=model.replicated)
                 sites[key_of(table[key])] = site
-                self._in_models.append((self._names.tap(site), table, key))
+                self._in_models.append((self._tap(site), table, key))
         return sites
 
     def gradients(self) -> Tapped:
@@ -130,16 +157,18 @@ class UpdatedTensors:
         for name, parameter in self._own:
             for key, value in optimizer.state.get(parameter, {}).items():
                 if isinstance(value, tensor_type):
-                    tensors.append((self._names.tap(Site("optimizer", name, f".{key}")), value))
+                    tensors.append((self._tap(Site("optimizer", name, f".{key}")), value))
         return tensors
 
 
 class NamedOptimizer:
     """What is known of one optimizer. It holds no reference to it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, given_groups: int) -> None:
         self.name = name
+        self.groups_a_step = given_groups
         self.updates: dict[tuple[object, ...], UpdatedTensors] = {}  # by the models that ran, and the groups' sizes
+        self.swapped_updates: dict[tuple[object, ...], UpdatedTensors] = {}  # for other parameters of the same sizes
         self.initialised: set[str] = set()  # the loose parameters that have been recorded as `init`
         self._groups: list[_GroupOptions] = []
 
@@ -162,7 +191,9 @@ class OptimizerNames:
         named = self._known.get(optimizer)
         if named is None:
             kind = type(optimizer).__name__
-            named = self._known[optimizer] = NamedOptimizer(numbered(kind, self._counts))
+            named = self._known[optimizer] = NamedOptimizer(
+                numbered(kind, self._counts), _given_groups.get(optimizer, 0)
+            )
             if self._counts[kind] <= _MOST_NOTED:
                 self._note_start(optimizer, named.name)
         return named

@@ -29,6 +29,7 @@ MODEL_WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
+COMPILER_MODULE = "torch._dynamo.callback"
 # What wrappers add to the path of a parameter.
 WRAPPER_PATH_PARTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -85,6 +86,11 @@ class RecordingNames:
         DigestNames(torch)
         self.module_call = _method(torch, "nn.Module", "_call_impl")
         self.backward = _method(torch, "autograd", "backward")
+        self.grad = _method(torch, "autograd", "grad")
+        self.add_param_group = _method(torch, "optim.Optimizer", "add_param_group")
+        self.is_exporting = find(torch, "compiler.is_exporting")
+        find(torch, "compile")
+        find(torch, "nn.Module._save_to_state_dict")
         self.fetches = [
             _method(torch, "utils.data._utils.fetch._MapDatasetFetcher", "fetch"),
             _method(torch, "utils.data._utils.fetch._IterableDatasetFetcher", "fetch"),
@@ -143,6 +149,53 @@ def own_parameters(module: Any) -> dict[str, Any]:
 
 def own_buffers(module: Any) -> dict[str, Any]:
     return module._buffers
+
+
+def child_modules(module: Any) -> list[tuple[str, Any]]:
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def own_state(module: Any) -> list[tuple[str, Any]]:
+    """The tensors of one module, without its children's. No hook of its `state_dict` runs."""
+    state = dict([*own_parameters(module).items(), *own_buffers(module).items()])
+    if _is_quantized(module):
+        module._save_to_state_dict(state, "", True)
+        for key, packed in list(state.items()):
+            if isinstance(packed, tuple):
+                state.update({f"{key}.{index}": part for index, part in enumerate(packed)})
+    return [(key, value) for key, value in state.items() if issubclass(type(value), sys.modules["torch"].Tensor)]
+
+
+def has_weights(module: Any) -> bool:
+    """False for a transform, and for the copies that DataParallel makes for one call."""
+    return next(module.parameters(), None) is not None or any(map(_is_quantized, module.modules()))
+
+
+def _is_quantized(module: Any) -> bool:
+    """Such a module keeps its weights packed, and not as parameters."""
+    return type(module).__module__.startswith("torch.ao.nn.quantized")
+
+
+def is_compilers_own(module: Any) -> bool:
+    """Whether a compiler made it. Its cache decides whether there is one."""
+    kind = type(module)
+    return kind.__module__.startswith(("torch.fx", "torch._", "torch.export")) and kind.__name__ not in MODEL_WRAPPERS
+
+
+def is_scripted(function: Any) -> bool:
+    """Whether it is marked for TorchScript, which would compile a wrapper in its place."""
+    return hasattr(function, "_torchscript_modifier")
+
+
+def on_compiling(callback: Callable[[object], None]) -> Callable[[], None]:
+    """Calls back whenever Dynamo starts to compile, once COMPILER_MODULE is loaded. Returns what ends that."""
+    callbacks = look_up(sys.modules[COMPILER_MODULE], "callback_handler.start_callbacks")
+    callbacks.append(callback)
+
+    def remove() -> None:
+        callbacks[:] = [other for other in callbacks if other is not callback]
+
+    return remove
 
 
 def has_forward_hooks(module: Any) -> bool:

@@ -18,7 +18,7 @@ from reprotrack.observed.torch.cuda.digests import DigestLauncher, collect
 from reprotrack.observed.torch.layouts import UnreadableTensor, plain_parts
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.schema.run import Note
-from reprotrack.schema.sites import Form
+from reprotrack.schema.sites import Form, Site
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +48,12 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def missed(slug: str, what: str, site: Site) -> Note:
+    """A note on a value that was seen and not recorded. In training, it still shows in the parameters that follow."""
+    shows_nowhere = site.no_grad or site.phase in ("saved", "watch")
+    return Note(slug, f"not recorded: {what}", gap=shows_nowhere, added=shows_nowhere)
+
+
 class Digester:
     """Turns tensors into entries, without changing them, keeping them alive, or waiting for a GPU.
 
@@ -61,7 +67,9 @@ class Digester:
     def __init__(self, whole_limit: int = 0, tell: Callable[[Note], None] = lambda note: None) -> None:
         self.room = 0  # bytes that may still be kept
         self.seen: set[tuple[str, str]] = set()  # (device type, dtype)
+        self.seen_in_added: set[tuple[str, str]] = set()  # the same, at the sites that format 1 lacks
         self.gpus: list[int] = []  # those that tensors were on
+        self.has_torch = False
         self._whole_limit = whole_limit
         self._tell = tell
         self._launchers: dict[int, DigestLauncher | None] = {}  # None where the kernels cannot be used
@@ -71,6 +79,7 @@ class Digester:
         self._names = DigestNames(torch)
         self._torch = torch
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.has_torch = True
 
     def digest(self, tensors: Iterable[tuple[Tap, Any]], keep: bool, out: Entries) -> None:
         """Appends an entry for each tensor, passing over None. GPU tensors share launches.
@@ -127,7 +136,7 @@ class Digester:
     def digest_buffer(self, tap: Tap, form: Form, data: memoryview, keep: bool, out: Entries) -> None:
         """For row-major bytes that come from no torch tensor."""
         plan = tap.plan(form, len(data) // max(1, form.numel), self._whole_limit)
-        self.seen.add(("cpu", form.dtype))
+        self._note_seen(tap, "cpu", form)
         out += _host_entry(plan, data, self._take_room(plan, keep))
 
     def settle(self, entries: Entries) -> bool:
@@ -147,6 +156,10 @@ class Digester:
             if launcher:
                 launcher.synchronize()
 
+    def _note_seen(self, tap: Tap, device: str, form: Form) -> None:
+        """A checkpoint that was moved to the CPU does not say where the run computes."""
+        (self.seen_in_added if tap.site.added else self.seen).add((device, form.dtype))
+
     def _take_room(self, plan: DigestPlan, keep: bool) -> bool:
         if not keep or plan.keep_size > self.room:
             return False
@@ -161,12 +174,12 @@ class Digester:
                 for path, part in plain_parts(self._torch, names, tensor):
                     out += self._plain_entry(tap.part(path) if path else tap, part, keep)
             except UnreadableTensor as kind:
-                self._tell(Note("unreadable-tensor", f"not recorded: {kind}"))
+                self._tell(missed("unreadable-tensor", str(kind), tap.site))
 
     def _plain_entry(self, tap: Tap, tensor: Tensor, keep: bool) -> Entry:
         form = Form(dtype_name(tensor), tuple(tensor.shape))
         plan = tap.plan(form, tensor.element_size(), self._whole_limit)
-        self.seen.add((tensor.device.type, form.dtype))
+        self._note_seen(tap, tensor.device.type, form)
         if not plan.size:
             return _host_entry(plan, memoryview(b""), False)
         # A lazily conjugated or negated view does not hold its values. Only complex tensors, and single elements cut

@@ -114,12 +114,23 @@ def test_watch_and_patched_functions_break_no_graph():
         patches.undo()
 
 
-def test_inference_inside_a_compiled_function_is_never_identical():
-    for name, planted in (("a", None), ("b", 0)):
+def test_what_a_compiled_function_returns_is_recorded():
+    for name, planted in (("a", None), ("again", None), ("b", 0)):
         with reprotrack.record(out=name, mlflow=False), torch.no_grad():
             torch._dynamo.reset()
             torch.manual_seed(0)
             model = nn.Linear(8, 8)
             model(torch.ones(8))
             torch.compile(lambda x, model=model: model(x) + 1, backend="eager")(Data(planted=planted)(0))
-    assert reprotrack.compare("a", "b").verdict == "inconclusive"
+    assert reprotrack.compare("a", "again").verdict == "identical"
+    assert reprotrack.compare("a", "b").first_divergence["site"] == "compiled <lambda>"
+
+
+def test_a_function_compiled_before_the_recording_is_a_gap_once_training_is_over():
+    torch._dynamo.reset()
+    model = network(Data())
+    evaluate = torch.compile(lambda x: model(x).sum(), backend="eager")
+    with reprotrack.record(out="run", mlflow=False):
+        train(Data(), model)
+        evaluate(Data()(0))
+    assert "compiled before recording began" in reprotrack.load("run").incomplete

@@ -78,7 +78,7 @@ def test_nested_inputs_and_outputs():
 
     run = recorded(lambda: Nested()(torch.ones(2), mask=[torch.ones(1)]))
     assert labels(run, 0, "input") == ["Nested[0]", "Nested.mask[0]"]
-    paths = [".a[0]", ".a[2].left", ".a[2].right", ".b.value", ".c[0]"]
+    paths = [".a[0]", ".a[2].left", ".a[2].right", ".b.value", ".c[0]", ".b.text"]
     assert labels(run, 0, "forward") == [f"Nested{path}" for path in paths]
 
 
@@ -277,12 +277,6 @@ def test_training_in_a_thread_is_recorded():
     recorded(lambda: train(Data(), network(Data())), "main")
     recorded(lambda: in_thread(lambda: train(Data(), network(Data()))), "thread")
     assert reprotrack.compare("main", "thread").verdict == "identical"
-
-
-def test_inference_in_a_second_thread_is_never_identical():
-    model = nn.Linear(1, 1)
-    run = recorded(lambda: (model(torch.ones(1)), in_thread(lambda: model(torch.rand(1)))))
-    assert "second thread" in run.incomplete
 
 
 def test_transforms_in_a_prefetching_thread_leave_no_gap():

@@ -1,0 +1,128 @@
+"""The parameters and buffers that every model has in the end, whether or not it was ever called."""
+
+from __future__ import annotations
+
+from _thread import allocate_lock
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from reprotrack.observed.recorder.digest_bag import Bag, Digested, within_budget
+from reprotrack.observed.recorder.loose_digests import LooseDigester, Receiver
+from reprotrack.observed.recorder.module_names import key_of, wrapper_kind
+from reprotrack.observed.torch import compat
+from reprotrack.schema.sites import NEVER_CALLED, Site
+
+
+class FinalState:
+    """A module's end is the end of the recording, or the moment at which Python frees it, as when `main` returns.
+
+    Which modules count must not depend on when the garbage collector runs, and must not include scaffolding:
+
+    - A module of a model that was called counts whenever it ends.
+    - Any other counts if nothing was computed after its end. So an average of the weights does, and a layer that was
+      replaced while the model was built does not.
+    - A module that was there before the recording counts only if it was called or has changed since.
+
+    A value is named by the class of the outermost module that held it, and its path from there. The order in which
+    modules end is chance, so the digests go into bags.
+    """
+
+    def __init__(self, digester: LooseDigester, room: int) -> None:
+        self._digester = digester
+        self._room = room
+        self._names: dict[int, str] = {}  # by `key_of` the living modules whose parent was freed
+        self._before: dict[int, list[int]] = {}  # by `key_of` the modules that were there already: their digests
+        self._ended: deque[tuple[bool, object, list[Digested]]] = deque()
+        self._sorting = allocate_lock()
+        self._called = Bag()
+        self._uncalled = Bag()  # those that ended at `_moment`
+        self._moment: object = None
+
+    def note_earlier(self, modules: Iterable[Any]) -> None:
+        """For a recording that begins in a running process."""
+        for module in modules:
+            digests = self._before[key_of(module)] = []
+            self._submit(module, "", False, partial(_add_digests, digests), room=0)
+
+    def freed(self, module: Any, *, called: bool, moment: object) -> None:
+        """Comes before its children's. `moment` changes whenever something is computed."""
+        name = self._names.pop(key_of(module), None) or own_name(module)
+        before = self._before.pop(key_of(module), None)
+        if compat.is_initialized(module):
+            self._names.update({key_of(child): child_name for child_name, child in _children(module, name)})
+            self._end(module, name, called, moment, before)
+
+    def collect(self, living: list[Any], is_called: Callable[[Any], bool], moment: object) -> list[Digested]:
+        """At the end of the recording. It waits for the GPU."""
+        held = {key_of(child) for module in living for _, child in compat.child_modules(module)}
+        outermost = [module for module in living if key_of(module) not in held]
+        for top in outermost:
+            for name, module in _tree(top, self._names.get(key_of(top)) or own_name(top)):
+                self._end(module, name, is_called(module), moment, self._before.get(key_of(module)))
+        self._digester.wait()
+        with self._sorting:
+            self._sort_ended()
+        uncalled = self._uncalled.contents() if self._moment == moment else []
+        return within_budget(self._called.contents() + uncalled, self._room)
+
+    def _end(self, module: Any, name: str, called: bool, moment: object, before: list[int] | None) -> None:
+        if not called and compat.is_compilers_own(module):
+            return
+
+        def receive(state: list[Digested]) -> None:
+            if called or before != [digested.digest for digested in state]:
+                self._ended.append((called, moment, state))
+            if self._sorting.acquire(blocking=False):  # a finalizer can interrupt this very code
+                try:
+                    self._sort_ended()
+                finally:
+                    self._sorting.release()
+
+        self._submit(module, name, called, receive, room=self._room)
+
+    def _submit(self, module: Any, name: str, called: bool, receiver: Receiver, room: int) -> None:
+        path = "" if called else NEVER_CALLED
+        state = [(Site("final", f"{name}.{key}", path, added=True), value) for key, value in compat.own_state(module)]
+        if state:
+            self._digester.submit(state, receiver, room=room)
+
+    def _sort_ended(self) -> None:
+        while self._ended:
+            called, moment, state = self._ended.popleft()
+            if not called and moment != self._moment:
+                self._uncalled, self._moment = Bag(), moment
+            for digested in state:
+                (self._called if called else self._uncalled).add(digested)
+
+
+def _add_digests(digests: list[int], state: list[Digested]) -> None:
+    digests += [digested.digest for digested in state]
+
+
+def own_name(module: Any) -> str:
+    """A wrapper such as DDP has the name of what it wraps."""
+    kind = wrapper_kind(module)
+    inner = dict(compat.child_modules(module)) if kind and compat.is_initialized(module) else {}
+    if kind and compat.MODEL_WRAPPERS[kind] in inner:
+        return own_name(inner[compat.MODEL_WRAPPERS[kind]])
+    return type(module).__name__
+
+
+def _children(module: Any, name: str) -> Iterator[tuple[str, Any]]:
+    for key, child in compat.child_modules(module):
+        is_wrapped = wrapper_kind(module) or key in compat.WRAPPER_PATH_PARTS
+        yield name if is_wrapped else f"{name}.{key}", child
+
+
+def _tree(top: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each module once, also where they hold each other."""
+    seen = set()
+    waiting = deque([(name, top)])
+    while waiting:
+        name, module = waiting.popleft()
+        if key_of(module) not in seen:
+            seen.add(key_of(module))
+            yield name, module
+            waiting += _children(module, name)

@@ -1,0 +1,117 @@
+"""Wrappers that report what `generate`, `autograd.grad` and compiled functions return."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from reprotrack.observed.patching import Patches, drop_own_frame, notify
+from reprotrack.observed.thread_state import THREAD
+from reprotrack.observed.torch import compat
+
+FORWARDS_CALLS = True  # see origins.py
+
+# Gets the phase, the name, and the value. It is set while the hooks are in place.
+listener: Callable[[str, str, object], None] | None = None
+
+
+def call_began() -> None:
+    THREAD.in_function += 1
+
+
+def call_ended(phase: str, name: str, value: object) -> None:
+    THREAD.in_function -= 1
+    if listener is not None:
+        listener(phase, name, value)
+
+
+def _reporting(is_traced: Callable[[], bool], phase: str, name: str, original: Any) -> Callable[..., Any]:
+    """cloudpickle sends a script's class to other machines with its methods, so this wrapper holds nothing of ours."""
+    module_name = __name__
+
+    def record_return(*args: Any, **kwargs: Any) -> Any:  # module_names.py knows this name
+        if is_traced():
+            return original(*args, **kwargs)
+        hooks = sys.modules.get(module_name)
+        value = None
+        if hooks:
+            hooks.call_began()
+        try:
+            value = original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            if hooks:
+                hooks.call_ended(phase, name, value)
+        return value
+
+    return record_return
+
+
+def watch_returns(
+    torch: Any, names: compat.RecordingNames, patches: Patches, returned: Callable[[str, str, object], None]
+) -> None:
+    global listener
+    listener = returned
+    patches.on_undo(lambda: globals().update(listener=None))
+    reporting = functools.partial(_reporting, names.is_dynamo_compiling)
+    wrapper = patches.wrap(*names.grad, functools.partial(reporting, "gradient", "autograd.grad"))
+
+    def compile_and_report(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            compiled = original(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        # Without a function, `compile` returns a decorator that comes back here. A module is seen as any other.
+        if type(compiled) is not FunctionType or (args[0] if args else kwargs.get("model")) is None:
+            return compiled
+        return functools.update_wrapper(reporting("forward", f"compiled {compiled.__name__}", compiled), compiled)
+
+    def wrap_compile(original: Any) -> Callable[..., Any]:
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            if names.is_dynamo_compiling():
+                return original(*args, **kwargs)
+            try:
+                return compile_and_report(original, *args, **kwargs)
+            except BaseException as error:
+                drop_own_frame(error)
+                raise
+
+        return compile
+
+    patches.wrap(torch, "compile", wrap_compile)
+
+    def watch_generate(kind: type) -> None:
+        for owner in kind.__mro__:
+            method = vars(owner).get("generate")
+            is_new = type(method) is FunctionType and method.__code__ is not wrapper.__code__
+            if is_new and not compat.is_scripted(method):
+                patches.wrap(owner, "generate", functools.partial(reporting, "forward", "generate"))
+
+    _for_every_subclass(torch.nn.Module, patches, watch_generate)
+    names.hide_from_dynamo([wrapper], with_callees=False)
+    names.hide_from_dynamo([call_began, call_ended], with_callees=True)
+
+
+def _for_every_subclass(base: type, patches: Patches, action: Callable[[type], None]) -> None:
+    """Those that exist, and those to come."""
+
+    def init_subclass(kind: Any, /, **options: Any) -> None:
+        try:
+            super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+        notify(action, (kind,), {})
+
+    patches.add(base, "__init_subclass__", classmethod(init_subclass))
+    waiting = [base]
+    while waiting:
+        kind = waiting.pop()
+        action(kind)
+        waiting += type.__subclasses__(kind)

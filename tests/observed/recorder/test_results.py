@@ -1,0 +1,322 @@
+"""What a run ships is recorded: a change that shows nowhere else is a divergence, and a rerun is still identical."""
+
+import collections.abc
+import copy
+import gc
+import os
+import pickle
+import time
+import types
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import reprotrack
+from tests.support.commands import python
+from tests.support.loops import STEPS, Data, network, train
+from tests.support.pairs_of_runs import compare_work, first_difference, record_work
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def trained(device="cpu"):
+    model = network(Data(device))
+    train(Data(device), model)
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ending", ["held", "freed", "in a cycle"])
+def test_an_average_that_is_never_called(ending, device):
+    def work(rate):
+        model = network(Data(device))
+        average = copy.deepcopy(model)
+        train(Data(device), model, after=lambda step: average[0].weight.data.lerp_(model[0].weight.data, rate / 4))
+        if ending == "in a cycle":
+            average.itself = [average]
+        return average if ending == "held" else None
+
+    assert first_difference(work) == ("final", "Sequential.0.weightnever called")
+
+
+@pytest.mark.parametrize(
+    ("change", "site"),
+    [
+        (lambda model, value: model[4].weight.data[:value].zero_(), "Sequential.4.weight"),
+        (lambda model, value: model[1].running_var.fill_(value), "Sequential.1.running_var"),
+    ],
+)
+def test_weights_that_change_after_the_last_step(change, site):
+    assert first_difference(lambda value: change(trained(), value) is None) == ("final", site)
+    assert "no difference in the 5 steps before it" in repr(reprotrack.compare("first", "second"))
+
+
+def test_scaffolding_and_other_models_of_the_process_play_no_part():
+    bystander = nn.Linear(2, 2)
+
+    def work(value):
+        nn.init.constant_(nn.Linear(2, 2).weight, value)
+        return trained()
+
+    record_work("first", work, 1)
+    bystander.weight.data.fill_(7)
+    record_work("second", work, 2)
+    assert reprotrack.compare("first", "second").verdict == "identical"
+
+
+def test_the_moment_of_garbage_collection_plays_no_part():
+    def work(collects):
+        model = trained()
+        model.itself = [model]
+        del model
+        if collects:
+            gc.collect()
+        nn.Linear(1, 1)(torch.ones(1))
+
+    assert compare_work(work, True, False).verdict == "identical"
+
+
+SAVERS = {
+    "torch": lambda x, name: torch.save({"epoch": 3, "state": [{"w": x}]}, name),
+    "an open file": lambda x, name: _with_open(name, lambda file: torch.save(x, file)),
+    "safetensors": lambda x, name: safetensors.torch.save_file({"w": x}, name),
+    "npy": lambda x, name: np.save(name, x.numpy()),
+    "npz": lambda x, name: np.savez_compressed(name, w=x.numpy()),
+    "text": lambda x, name: np.savetxt(name, x.tolist()),
+    "frame": lambda x, name: pd.DataFrame({"w": x.numpy()}).to_csv(name, index=False),
+    "series": lambda x, name: pd.Series(x.numpy()).to_json(path_or_buf=name),
+}
+
+
+def _with_open(name, save):
+    with open(name, "wb") as file:
+        save(file)
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_saved_values_count_whatever_their_file_is_called(saver):
+    def work(value):
+        scores = nn.Linear(2, 2)(torch.ones(2)).detach()
+        SAVERS[saver](scores * value, f"out-{time.time_ns()}.{saver[0]}")
+
+    assert first_difference(work)[0] == "saved"
+
+
+def test_times_and_generator_states_in_a_checkpoint_do_not_decide():
+    def work(_):
+        state = {"weights": trained().state_dict(), "took": time.time(), "rng": np.random.RandomState().get_state()}
+        torch.save(state, "last.pt")
+
+    comparison = compare_work(work)
+    assert comparison.verdict == "identical"
+    assert "1 written file differs, not judged: last.pt" in repr(comparison)
+
+
+def test_a_saved_value_that_is_known_to_vary_can_be_left_out():
+    def work(value):
+        torch.save({"weights": trained().state_dict(), "timings": torch.tensor([value])}, "last.pt")
+
+    assert "saved, last.pt (timings)" in repr(compare_work(work))
+    for pattern in ("timings", "*.pt", "last.pt (timings)"):
+        left_out = reprotrack.compare("first", "second", ignore=pattern)
+        assert left_out.verdict == "identical" and f"ignored: {pattern}" in repr(left_out)
+    assert "names no result" in repr(reprotrack.compare("first", "second", ignore="timing"))
+
+
+def test_no_pattern_hides_the_training():
+    assert compare_work(lambda value: nn.Linear(1, 1)(torch.ones(1) * value), ignore="*").verdict == "diverged"
+
+
+def checkpointing(name):
+    def work(steps):
+        model = network(Data())
+        train(Data(), model, after=lambda step: step in steps and torch.save(model.state_dict(), name(step)))
+
+    return work
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "verdict", "says"),
+    [
+        ("{}.pt".format, (1, 2, 4), "identical", "Only the candidate saved 2.pt"),
+        ("{}.pt".format, (2, 4), "inconclusive", "each run has saved values that the other lacks"),
+        (lambda step: "best.pt", (1, 2, 4), "identical", "Only the candidate saved best.pt"),
+        (lambda step: "best.pt", (1,), "diverged", "written file, best.pt"),
+    ],
+)
+def test_checkpoints_at_other_steps(name, steps, verdict, says):
+    comparison = compare_work(checkpointing(name), (1, 4), steps)
+    assert comparison.verdict == verdict and says in repr(comparison)
+
+
+def test_a_shorter_run_does_not_diverge_by_its_final_weights():
+    def work(steps):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(steps):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+
+    assert "ends after 1 steps and the candidate after 2" in compare_work(work).reason
+
+
+class Slotted:
+    __slots__ = ("inner", "unset")
+
+    def __init__(self, inner):
+        self.inner = inner
+
+
+OUTPUTS = {
+    "numpy": lambda x: x.numpy(),
+    "float": lambda x: x.sum().item(),
+    "list": lambda x: x.tolist(),
+    "text": lambda x: {"label": str(x.tolist())},
+    "slots": Slotted,
+    "nested objects": lambda x: types.SimpleNamespace(part=Slotted([x])),
+    "frame": lambda x: pd.DataFrame({"p": x.numpy()}),
+}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_outputs_of_any_ordinary_type(kind):
+    class Wrapper(nn.Linear):
+        def forward(self, x):
+            return OUTPUTS[kind](super().forward(x).detach() / self.temperature)
+
+    def work(temperature):
+        model = Wrapper(2, 2)
+        model.temperature = temperature
+        model(torch.ones(2))
+
+    assert first_difference(work)[0] == "forward"
+
+
+def test_nothing_lazy_is_evaluated_and_what_cannot_be_read_is_a_gap():
+    touched = []
+
+    class Lazy(collections.abc.Mapping):
+        __getitem__ = __iter__ = __len__ = __getattr__ = lambda *args: touched.append(args)
+
+    class Streaming(nn.Module):
+        def forward(self, options):
+            return (touched.append(number) for number in range(2))
+
+    def work(_):
+        trained()
+        with torch.no_grad():
+            Streaming()(Lazy())
+
+    comparison = compare_work(work)
+    assert touched == []
+    assert comparison.verdict == "inconclusive" and "a generator from Streaming" in comparison.reason
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_autograd_grad_returns(device):
+    def work(weight):
+        x = torch.ones(8, 8, device=device, requires_grad=True)
+        torch.autograd.grad(trained(device).eval()(x).sum() * weight, x)
+
+    assert first_difference(work) == ("gradient", "autograd.grad[0]")
+
+
+def sampler_class():
+    class Sampler(nn.Linear):
+        @torch.no_grad()
+        def generate(self, x, shift=0):
+            """Picks a token."""
+            return self(x).argmax() + shift
+
+    return Sampler
+
+
+@pytest.mark.parametrize("defined", ["before", "during"])
+def test_the_last_token_of_generate(defined):
+    earlier = sampler_class()
+
+    def work(shift):
+        kind = earlier if defined == "before" else sampler_class()
+        assert kind.generate.__doc__ == "Picks a token."
+        kind(2, 2).generate(torch.ones(2), shift=shift)
+
+    assert first_difference(work) == ("forward", "generate")
+
+
+@pytest.mark.slow
+def test_a_class_that_is_sent_to_another_machine_takes_nothing_of_ours_along():
+    sent = record_work("run", lambda _: cloudpickle.dumps(sampler_class()(2, 2)), None)
+    with open("model.pickle", "wb") as file:
+        file.write(sent)
+    script = "import pickle, sys, torch; sys.modules['reprotrack'] = None\n"
+    script += "print(pickle.load(open('model.pickle', 'rb')).generate(torch.ones(2), 5).item())"
+    assert python("-c", script).stdout == f"{pickle.loads(sent).generate(torch.ones(2), 5)}\n"
+
+
+def one_group_at_a_time(last_change, *, empty_group=False):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    copies = [layer.weight.detach().clone().requires_grad_() for layer in model]
+    optimizer = torch.optim.SGD([{"params": [one]} for one in copies], 0.1)
+    groups = list(optimizer.param_groups)
+    if empty_group:
+        optimizer.add_param_group({"params": []})
+    for step in range(STEPS):
+        model.zero_grad()
+        model(Data()(step)).square().mean().backward()
+        for group, layer in zip(groups, model, strict=True):
+            group["params"][0].grad = layer.weight.grad * (
+                last_change if step == STEPS - 1 and layer is model[2] else 1
+            )
+            optimizer.param_groups = [group]
+            optimizer.step()
+            layer.weight.data.copy_(group["params"][0])
+
+
+@pytest.mark.parametrize("empty_group", [False, True])
+def test_an_optimizer_that_is_stepped_for_each_group_ends_one_step(empty_group):
+    assert first_difference(lambda value: one_group_at_a_time(value, empty_group=empty_group))[0] == "gradient"
+    comparison = reprotrack.compare("first", "second").to_dict()
+    assert (comparison["first_divergence"]["step"], comparison["steps_compared"]) == (STEPS - 1, STEPS)
+
+
+def writing(name="picks.json"):
+    def work(value):
+        nn.Linear(1, 1)(torch.ones(1))
+        folder = f"outputs/{time.time_ns()}"
+        os.makedirs(folder)
+        with open(f"{folder}/train.log", "w") as log:
+            log.write(str(time.time_ns()))
+        left_open = open(f"{folder}/{name}", "w")  # noqa: SIM115
+        left_open.write(str(value))
+        return left_open
+
+    return work
+
+
+def test_written_files_are_named_and_count_on_request():
+    comparison = compare_work(writing())
+    assert comparison.verdict == "identical"
+    assert [file["baseline"].rpartition("/")[2] for file in comparison.to_dict()["files"]] == [
+        "train.log",
+        "picks.json",
+    ]
+    assert "Covered   weights, inputs, outputs, final state\nFiles     2 written files differ" in repr(comparison)
+    for pattern in ("picks.json", "*.json", "outputs"):
+        judged = reprotrack.compare("first", "second", result=pattern, ignore="*.log")
+        assert (judged.verdict, judged.first_divergence["phase"]) == ("diverged", "file")
+        assert f"--result={pattern}" in repr(judged).splitlines()[-1]
+    assert reprotrack.compare("first", "second", result="picks.json", ulp=9).verdict == "diverged"
+
+
+def test_a_result_that_cannot_be_checked_is_never_identical():
+    assert compare_work(writing(), 1, 1, result="picks.json").verdict == "identical"
+    assert 'matches "pick.json"' in reprotrack.compare("first", "second", result="pick.json").reason
+    record_work("other", writing("picks.txt"), 1)
+    assert "only the baseline wrote the result" in reprotrack.compare("first", "other", result="*.json").reason
+    with pytest.raises(reprotrack.ReprotrackError, match="is not a pattern"):
+        reprotrack.compare("first", "second", result=[""])
