@@ -21,12 +21,6 @@ def untested(suspect: Suspect, reason: str) -> Untested:
     return Untested(suspect.id, suspect.category, suspect.baseline, suspect.candidate, reason)
 
 
-def steps_text(first: int, last: int) -> str:
-    if last == first:
-        return f"step {first:,}"
-    return f"steps {first:,} to {last:,}"
-
-
 class Attribution:
     """Everything comes out in the order of the comparison's ranking."""
 
@@ -59,9 +53,10 @@ class Attribution:
 
     def causes(self, forward: SearchResult) -> tuple[Cause, ...]:
         proven, partners = self.proven(forward), self.partners(forward)
-        steps = {name: forward.without[name].position.step for name in forward.acting}
+        positions = {name: forward.without[name].position for name in forward.acting}
         if reverse := self._findings.reverse:
-            steps.update({name: reverse.without[name].position.step for name in partners})
+            positions.update({name: reverse.without[name].position for name in partners})
+        steps = {name: at.step for name, at in positions.items() if not self._findings.timeline.is_among_results(at)}
         effects: dict[str, list[Change]] = {name: [] for name in self.ordered(proven | partners)}
         for name, difference in self._differences.items():
             if name not in effects and self._is_effect(name, forward.knobs):
@@ -120,11 +115,11 @@ class Attribution:
     def matched_text(self) -> str:
         """How far the runs match with the knobs found so far."""
         search = self._findings.search
-        step = search.reaches[search.found].position.step
+        position, timeline = search.reaches[search.found].position, self._findings.timeline
         start = self._findings.start_with(search.found)
-        if step <= start:
-            return f"further into step {step:,}"
-        return f"in {steps_text(start, step - 1)}"
+        if position.step <= start:
+            return f"further into {timeline.place_text(position)}"
+        return f"in {timeline.span_text(start, position.step - 1)}"
 
     def _widest_changed_nothing(self) -> bool:
         """Whether the trial with the most knobs gave the same bits as that with only those found."""

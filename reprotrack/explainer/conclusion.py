@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from reprotrack.diff.blind_spots import blind_spots
 from reprotrack.explainer.advice import how_to_test, not_tried, pin_commands
-from reprotrack.explainer.attribution import Attribution, steps_text, untested
+from reprotrack.explainer.attribution import Attribution, untested
 from reprotrack.explainer.chance import uses_text
 from reprotrack.explainer.findings import Findings
 from reprotrack.explainer.noise import Disagreement
+from reprotrack.explainer.positions import Position
 from reprotrack.explainer.remedies import describe_noise, guess_at_noise, noise_fixes
 from reprotrack.explainer.restarts import lost_state_text, restart_fix
 from reprotrack.explainer.search import NO_KNOBS, Knobs
@@ -62,6 +63,10 @@ class Conclusion:
     def _general_notes(self, answer: Explanation) -> list[str]:
         findings = self._findings
         notes = list(findings.notes)
+        if answer.cleared and (last := self._last_step_tested(answer)) < findings.timeline.end.step:
+            notes.append(f"What is cleared was tested up to step {last:,}. It may still act later.")
+        elif answer.cleared and not findings.timeline.compares_results:
+            notes.append("The final results of these runs cannot be compared. What is cleared may still change those.")
         if findings.traced:
             notes += findings.traced.notes
         notes += [f"A trial was stopped: {why}" for why in findings.refusals if why not in answer.summary]
@@ -73,8 +78,19 @@ class Conclusion:
                 notes.append(lost_state_text(self._comparison))
         return notes
 
+    def _last_step_tested(self, answer: Explanation) -> int:
+        findings = self._findings
+        if answer.outcome == "confirmed":
+            return findings.horizon.step
+        return findings.search.reaches[findings.search.widest].position.step
+
     def _answer(self, outcome: Outcome, summary: str) -> Explanation:
         return Explanation(outcome, summary, self._comparison.baseline.name, self._comparison.candidate.name)
+
+    def _from(self, position: Position) -> str:
+        if self._findings.timeline.is_among_results(position):
+            return "in the results"
+        return f"from step {position.step:,} on"
 
     def _names(self, knobs: Knobs) -> str:
         return " and ".join(self._attribution.ordered(knobs))
@@ -123,15 +139,12 @@ class Conclusion:
         if unloaded := self._unloaded_behind(causes):
             summary += f" {unloaded.text}"
             fix.append(unloaded.fix)
-        cleared = self._attribution.all_but(causes)
-        if cleared and self._findings.horizon < self._findings.common_end:
-            notes.append("What is cleared was tested only that far, and may still act later.")
         if self._findings.noise:
             fix.append("for the noise: record the candidate twice, and explain those two runs")
         return replace(
             self._answer("confirmed", summary),
             causes=causes,
-            cleared=cleared,
+            cleared=self._attribution.all_but(causes),
             noise=self._later_noise(),
             fix=tuple(fix),
             notes=tuple(notes),
@@ -150,12 +163,14 @@ class Conclusion:
     def _extent(self, causes: Knobs) -> str:
         """How much of the baseline the match covers."""
         findings = self._findings
+        timeline = findings.timeline
         if findings.horizon_is_noise and findings.horizon < findings.end:
-            return f"until noise starts in step {findings.horizon.just_after().step:,}; nothing later could be checked"
-        steps = steps_text(findings.start_with(causes), findings.horizon.step)
-        if findings.end < findings.common_end:
-            return f"in {steps}; later steps were not rerun"
-        return f"in {steps}"
+            start = timeline.place_text(findings.horizon.just_after())
+            return f"until noise starts in {start}; nothing later could be checked"
+        span = timeline.span_text(findings.start_with(causes), findings.horizon.step)
+        if findings.end < timeline.end:
+            return f"in {span}; what comes later was not rerun"
+        return f"in {span}"
 
     def _nondeterministic(self) -> Explanation:
         noise = self._findings.noise
@@ -169,7 +184,7 @@ class Conclusion:
     def _disagreeing_reruns(self, reruns: Disagreement) -> Explanation:
         findings, recipe = self._findings, self._knob_set.base
         who = {"candidate": "The candidate", "baseline": "With the baseline's values, the script"}[reruns.side]
-        summary = f"{who} disagrees with its own rerun, from step {reruns.at.step:,} on."
+        summary = f"{who} disagrees with its own rerun, {self._from(reruns.position_in(findings.timeline))}."
         noise = describe_noise(reruns, recipe, findings.remedies or NO_KNOBS)
         fix = noise_fixes(reruns, recipe, noise.remedies)
         notes: list[str] = []
@@ -224,17 +239,26 @@ class Conclusion:
         findings, forward = self._findings, self._findings.forward
         assert forward
         names = self._names(forward.knobs)
+        reach = findings.search.reaches[forward.knobs]
+        first_steps = []
         if findings.unshown:
             summary = f"A trial with {names} set back matched, but its record does not show that the change took."
         elif forward.complete:
             summary = f"With {names} set back the runs match, but the other direction does not give the candidate."
+        elif forward.knobs and reach.crashed:
+            error = findings.reruns[forward.knobs].error or "it does not run as long as the recorded runs"
+            matched = self._attribution.matched_text()
+            summary = f"With {names} set back the runs match {matched}, but then the trial ends: {error}"
+            if reach.position.step > findings.timeline.first.step:
+                first_steps = [f"to confirm it for those steps: {self._command()} --steps {reach.position.step}"]
         elif forward.knobs:
-            step = findings.search.reaches[forward.knobs].position.step
-            summary = f"{names} explains the first divergence. Nothing that can be set here explains step {step:,}."
+            place = findings.timeline.place_text(reach.position)
+            summary = f"{names} explains the first divergence. Nothing that can be set here explains {place}."
         else:
             summary = "The candidate repeats itself, and nothing that can be set here makes it match the baseline."
         untestable = self._knob_set.untestable(self._comparison.suspects, findings.search.breaking)
-        fix = self._fixes(forward.knobs) + how_to_test(self._knob_set.baseline, self._knob_set.candidate, untestable)
+        fix = self._fixes(forward.knobs)
+        fix += first_steps or how_to_test(self._knob_set.baseline, self._knob_set.candidate, untestable)
         cleared, remaining = self._attribution.standing()
         answer = self._answer("unexplained", summary)
         answer = replace(answer, cleared=cleared, remaining=remaining, noise=self._later_noise(), fix=tuple(fix))
@@ -245,9 +269,9 @@ class Conclusion:
         assert control
         if control.crashed:
             error = findings.reruns[NO_KNOBS].error or "it stops too soon"
-            summary = f"A rerun of the candidate ends in step {control.position.step:,}: {error}"
+            summary = f"A rerun of the candidate ends in {findings.timeline.place_text(control.position)}: {error}"
         else:
-            summary = f"Reruns of the candidate do not give its record from step {control.position.step:,} on."
+            summary = f"Reruns of the candidate do not give its record {self._from(control.position)}."
         fix = [f"export {name}=... (a secret that records do not hold)" for name in self._knob_set.missing_secrets]
         fix += pin_commands(findings.drift)
         host = self._knob_set.candidate.info.host

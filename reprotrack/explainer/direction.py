@@ -166,20 +166,23 @@ class Direction:
 
     def _reach_text(self, rerun: Rerun, goal: Position) -> str:
         reach = self.timeline.reach(rerun.record, goal)
-        step = reach.position.step
+        place = self.timeline.place_text(reach.position)
         if reach.crashed and rerun.stopped_early:
-            return f"did not restart, and was stopped before step {step}"
+            return f"was stopped before {place}"
         if reach.crashed:
-            return f"ended in step {step}: {rerun.error or 'the script stopped before the recorded run did'}"
+            return f"ended in {place}: {rerun.error or 'the script did not run as long as the recorded run'}"
         if reach.end == "diverged":
-            return f"differs from the {self._toward} at step {step}"
-        return f"matches the {self._toward} through step {step - 1}"
+            return f"differs from the {self._toward} at {place}"
+        matched = self.timeline.span_text(self._numbering.start_of(rerun.record), reach.position.step - 1)
+        return f"matches the {self._toward} in {matched}"
 
     def _rerun_reaching(self, knobs: Knobs, goal: Position) -> Rerun:
         """The search's own trial with these knobs, unless it was stopped too soon."""
         rerun = self.reruns.get(knobs)
-        if rerun and rerun.record and (not rerun.stopped_early or self._numbering.end_of(rerun.record) > goal.step):
-            return rerun
+        if rerun and rerun.record:
+            may_stop = self.timeline.stop_after(goal, self.start_with(knobs)) is not None
+            if not rerun.stopped_early or (may_stop and self._numbering.end_of(rerun.record) > goal.step):
+                return rerun
         return self._runner.run(self._recipe(knobs), self._request("control", knobs, goal))
 
     def _run_repeat(self, knobs: Knobs, first: Rerun, draw: int, goal: Position) -> _Repeat:

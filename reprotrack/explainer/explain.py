@@ -16,7 +16,7 @@ from reprotrack.launch.recorded_command import unobserved
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
-from reprotrack.schema.record import Record
+from reprotrack.schema.record import Record, in_common_format
 from reprotrack.trials.consent import propose
 from reprotrack.trials.knob_set import KnobSet
 from reprotrack.trials.launcher import TrialLauncher, patience_for
@@ -44,6 +44,7 @@ def explain_records(
     comparison = comparison or compare_records(baseline, candidate)
     if answer := _without_trials(baseline, candidate, comparison, budget):
         return answer
+    baseline, candidate = in_common_format(baseline, candidate)
     environ = unobserved(os.environ if environ is None else environ)
     with scratch_folder() as scratch:
         knob_set = KnobSet(baseline, candidate, in_order_of_trial(comparison), scratch, environ)
@@ -51,7 +52,7 @@ def explain_records(
         if not confirm(propose(knob_set, environ, unshielded(shields), budget)):
             raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
         patience = budget.trial_seconds or patience_for(baseline.info, candidate.info)
-        runner = TrialRunner(TrialLauncher(scratch, candidate.info, shields, environ, patience), budget, progress)
+        runner = TrialRunner(TrialLauncher(scratch, candidate, shields, environ, patience), budget, progress)
         findings = Explainer(comparison, knob_set, runner, budget.steps).run(operators=operators)
         return Conclusion(findings, comparison, knob_set).explanation()
 

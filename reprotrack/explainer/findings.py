@@ -9,6 +9,7 @@ from reprotrack.explainer.numbering import Numbering
 from reprotrack.explainer.operators import Traced
 from reprotrack.explainer.positions import Position, Reach
 from reprotrack.explainer.search import Knobs, SearchLog, SearchResult
+from reprotrack.explainer.timeline import Timeline
 from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.results.comparison import Suspect
 from reprotrack.results.explanation import Outcome
@@ -21,11 +22,10 @@ from reprotrack.trials.launcher import Rerun
 class Findings:
     """Filled in stage by stage, and true at every moment, since the trials can be cut short at any."""
 
-    numbering: Numbering
+    timeline: Timeline  # the baseline's
 
     # How much has to match, in the baseline's positions.
-    common_end: Position  # of the steps that both runs have
-    end: Position  # of those that the user asked for
+    end: Position  # of the steps that the user asked for
     whole_seconds: float  # that one rerun takes to `end`
     horizon: Position  # before `end` where time is short or noise starts
     horizon_is_noise: bool = False
@@ -54,6 +54,10 @@ class Findings:
     refusals: tuple[str, ...] = ()  # why trials were stopped for want of a shield or a knob
     cut_short: str | None = None  # why the trials ended before the stages did
     interrupted: bool = False
+
+    @property
+    def numbering(self) -> Numbering:
+        return self.timeline.numbering
 
     def record_with(self, set_back: Knobs) -> Record | None:
         """None unless a trial with exactly these knobs ran and left a record."""

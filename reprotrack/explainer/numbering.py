@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from reprotrack.diff.align import trace_pairs
+from reprotrack.diff.align import TracePair, ends_alike, trace_pairs
 from reprotrack.diff.divergence import scan
 from reprotrack.diff.resume import first_weights, restart_step
 from reprotrack.results.comparison import Divergence, Location
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace import Entry
+from reprotrack.schema.trace_format import SIDE
 
 EntryName = tuple[object, ...]  # names the same digest of a step in any run
 
@@ -49,7 +50,30 @@ class Numbering:
         return self.start_of(record) + record.steps
 
     def entries(self, record: Record, key: str, step: int) -> Iterator[Entry]:
-        return record.traces[key].entries(step - self.start_of(record))
+        return record.all_traces[key].entries(step - self.start_of(record))
+
+    def got_to(self, record: Record | None, at: Location) -> bool:
+        """Whether a trial ran as far as the step of that site, or for a site of the run's end, to its end."""
+        if record is None or at.trace not in record.all_traces:
+            return False
+        if needs_a_whole_run(at):
+            return record.reached_end
+        return self.start_of(record) + len(record.traces[at.trace].steps) > at.step
+
+    def pairs(self, first: Record, second: Record) -> list[TracePair]:
+        """With the record that began sooner in the baseline's role."""
+        sooner, later = sorted((first, second), key=self.start_of)
+        return trace_pairs(sooner, later, self.start_of(later) - self.start_of(sooner))
+
+    def end_alike(self, first: Record, second: Record) -> bool:
+        """Whether their final states, files and side traces are compared at all."""
+        sooner, later = sorted((first, second), key=self.start_of)
+        return ends_alike(sooner, later, self.start_of(later) - self.start_of(sooner))
+
+    def have_same_sites(self, first: Record, second: Record) -> bool:
+        """For two trials that were meant to run equally far, and that do not diverge."""
+        as_far = (self.end_of(first), first.reached_end) == (self.end_of(second), second.reached_end)
+        return as_far and first.traces.keys() == second.traces.keys() and not scan(self.pairs(first, second)).gaps
 
     def divergence(self, first: Record, second: Record | None, *, up_to_step: int | None = None) -> Divergence | None:
         """With `first` in the baseline's role. None does not mean that both runs got that far."""
@@ -70,15 +94,23 @@ class Numbering:
         return lambda trial: self.divergence(reference, trial) is not None
 
     def _from_other_side(self, at: Divergence, record: Record) -> Divergence:
-        names = [name_of(entry) for entry in self.entries(record, at.trace, at.step)]
+        entries = list(self.entries(record, at.trace, at.step))
+        # Results are paired by more than their names, so the partner may have another.
+        partners = [entry for entry in entries if name_of(entry) == name_at(at)]
+        partners += [entry for entry in entries if (entry.site.phase, entry.digest) == (at.phase, at.candidate_digest)]
         return replace(
             at,
-            order=names.index(name_at(at)) if name_at(at) in names else 0,
+            order=entries.index(partners[0]),
             baseline_digest=at.candidate_digest,
             candidate_digest=at.baseline_digest,
             baseline_form=at.candidate_form,
             candidate_form=at.baseline_form,
         )
+
+
+def needs_a_whole_run(at: Location) -> bool:
+    """A trial that is stopped has no final state and no files, and only some of its side work."""
+    return at.trace == SIDE or at.phase in ("final", "file")
 
 
 def name_of(entry: Entry) -> EntryName:

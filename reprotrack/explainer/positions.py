@@ -6,6 +6,9 @@ import sys
 from typing import Literal, NamedTuple
 
 _STEP_END = sys.maxsize
+# What has no place in time follows the digests of the last step, in the order in which `compare` looks at it.
+SIDE_ORDERS = 1 << 40
+FILE_ORDERS = 2 << 40
 
 
 class Position(NamedTuple):
@@ -22,6 +25,10 @@ class Position(NamedTuple):
     def end_of(cls, step: int) -> Position:
         """After every digest of the step, however many it has."""
         return cls(step, _STEP_END)
+
+    @property
+    def is_within_a_step(self) -> bool:
+        return self.order < SIDE_ORDERS
 
     def just_before(self) -> Position:
         if self.order == 0:

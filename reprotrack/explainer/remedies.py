@@ -9,6 +9,7 @@ from reprotrack.explainer.chance import on_gpu
 from reprotrack.explainer.noise import Disagreement
 from reprotrack.observed.origins import shown_path
 from reprotrack.results.explanation import Noise, NoiseKind, Operator
+from reprotrack.schema.sites import RESULT_PHASES
 from reprotrack.text import first_few
 from reprotrack.trials.recipe import Recipe
 
@@ -162,7 +163,9 @@ def other_remedies(noise: Disagreement, likely: Collection[str]) -> list[str]:
 def _may_be_computed(noise: Disagreement) -> bool:
     """Whether a kernel may have computed the first differing tensor from equal values."""
     at = noise.at
-    return not (at.phase in ("init", "input", "watch") or at.inputs_equal is False or at.weights_equal is False)
+    return not (
+        at.phase in ("init", "input", "watch", *RESULT_PHASES) or at.inputs_equal is False or at.weights_equal is False
+    )
 
 
 def _chance_remedies(noise: Disagreement, recipe: Recipe) -> list[str]:

@@ -57,7 +57,7 @@ class RemedyOracle:
         one_draw, other_draw = self._noise.draws
         recipe = self._recipe_with(knobs, one_draw)
         first = self._runner.run(recipe, self._request(recipe, self.horizon)).record
-        if first is None or self._numbering.end_of(first) <= self._noise.at.step:
+        if first is None or not self._numbering.got_to(first, self._noise.at):
             return NOWHERE
         self._firsts[knobs] = first
         second = self._rerun(first, replace(recipe, draw=other_draw), self.horizon)
@@ -65,7 +65,7 @@ class RemedyOracle:
             return NOWHERE
         if at := self._numbering.divergence(first, second):
             return Reach(self._timeline.locate(at, first), "diverged")
-        if second.hash == first.hash:
+        if self._numbering.have_same_sites(first, second):
             return Reach(Position.start_of(self.horizon.step + 1), "stopped")
         return NOWHERE
 
@@ -103,7 +103,7 @@ class RemedyOracle:
         at = self._numbering.divergence(first, second)
         if at and self._timeline.locate(at, first) <= start:
             return False
-        if second is None or self._numbering.end_of(second) <= self._noise.at.step:
+        if not self._numbering.got_to(second, self._noise.at):
             return None
         return True
 

@@ -24,6 +24,7 @@ from reprotrack.observed.trial.sightings import Sighting
 from reprotrack.results.comparison import Comparison, Divergence, Side, Suspect
 from reprotrack.results.explanation import Outcome
 from reprotrack.schema.record import Record
+from reprotrack.schema.trace_format import SIDE
 from reprotrack.trials.knob_set import KnobSet
 from reprotrack.trials.knobs import Depth
 from reprotrack.trials.runner import OutOfBudget, TrialRequest, TrialRunner
@@ -71,7 +72,7 @@ class Explainer:
         self._first_step = Position.end_of(baselines.first.step)
         self._end = baselines.end
         if steps:
-            self._end = min(self._end, Position.end_of(steps - 1))
+            self._end = min(self._end, max(self._first_step, Position.end_of(steps - 1)))
         whole_seconds = baselines.seconds(self._end)
         # Half the time must be left for all the other trials. Otherwise a cause is found, but not confirmed.
         self._affordable = 2 * whole_seconds < runner.seconds_left
@@ -80,8 +81,7 @@ class Explainer:
         self._forward = Direction(runner, knob_set, baselines, self._limit, tiers=self._tiers)
         self._control = Direction(runner, knob_set, self._candidates, self._end, start=NO_KNOBS)
         self._findings = Findings(
-            numbering=self._numbering,
-            common_end=baselines.end,
+            timeline=baselines,
             end=self._end,
             whole_seconds=whole_seconds,
             horizon=self._limit,
@@ -415,6 +415,8 @@ class Explainer:
 
         at = self._comparison.first_divergence
         assert at
+        if not _has_a_step(at):
+            return
         traced = self._find_operator(at, replay)
         self._findings.traced = traced
         if traced.changed_sides:  # that may have been noise, and not the tracing
@@ -425,9 +427,11 @@ class Explainer:
 
     def _trace_noise(self, noise: Disagreement) -> None:
         """The two sides are the two draws that disagreed."""
+        if not _has_a_step(noise.at):
+            return
         draws = dict(zip(("baseline", "candidate"), noise.draws, strict=True))
         start = self._numbering.start_of(noise.first)
-        stop_after = self._candidates.stop_after(Position.end_of(noise.at.step), start)
+        stop_after = self._candidates.stop_after(noise.position_in(self._candidates), start)
         request = TrialRequest("operator", noise.side, (), stop_after)
 
         def replay(side: Side, options: TraceOptions) -> Replayed:
@@ -445,3 +449,8 @@ class Explainer:
     def _find_operator(self, at: Divergence, replay: Replay) -> Traced:
         # Before its recording starts, one of several processes cannot know whether it is the one to trace.
         return find_operator(at, replay, self._knob_set.base.cwd, may_start_early=len(self._candidate.traces) == 1)
+
+
+def _has_a_step(at: Divergence) -> bool:
+    """Only then is there one to trace."""
+    return at.trace != SIDE and at.phase != "file"

@@ -51,4 +51,6 @@ def _is_shared_checkpoint(name: str, first: Record, second: Record) -> bool:
 
 
 def _initial_weights(record: Record, at: Divergence) -> dict[str, Entry]:
-    return {entry.site.name: entry for entry in record.traces[at.trace].entries(at.step) if entry.site.phase == "init"}
+    return {
+        entry.site.name: entry for entry in record.all_traces[at.trace].entries(at.step) if entry.site.phase == "init"
+    }

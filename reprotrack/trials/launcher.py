@@ -19,7 +19,7 @@ from reprotrack.observed.trial import extension
 from reprotrack.observed.trial.orders import STOP_FILE, Orders, read_refusal, write_orders
 from reprotrack.observed.trial.sightings import Sighting, read_sightings
 from reprotrack.results.trial import Trial
-from reprotrack.schema.record import Record, open_record
+from reprotrack.schema.record import Record, in_common_format, open_record
 from reprotrack.schema.run import RunInfo, write_run
 from reprotrack.text import last_lines_of
 from reprotrack.trials.recipe import Recipe
@@ -65,9 +65,9 @@ class TrialLauncher:
     """Each trial has a folder in `scratch`. None of its processes outlives `launch`."""
 
     def __init__(
-        self, scratch: Path, recorded: RunInfo, shields: Sequence[Shield], environ: Mapping[str, str], patience: float
+        self, scratch: Path, recorded: Record, shields: Sequence[Shield], environ: Mapping[str, str], patience: float
     ) -> None:
-        """Trials are recorded as `recorded` was, and behind the first of `shields`."""
+        """Trials are recorded and judged as `recorded` is, and run behind the first of `shields`."""
         self._scratch = scratch
         self._recorded = recorded
         self._shields = list(shields)
@@ -102,7 +102,13 @@ class TrialLauncher:
             return Rerun(None, shared, refusal, refused=True)
         error_text = _failure(info, log)
         refused = error_text.startswith(enter.NOT_RAISED)
-        return Rerun(_open_or_none(launch.folder), shared, error_text, refused, read_sightings(shared))
+        return Rerun(self._open(launch.folder), shared, error_text, refused, read_sightings(shared))
+
+    def _open(self, folder: Path) -> Record | None:
+        with swallowing(ReprotrackError):
+            _, record = in_common_format(self._recorded, open_record(folder))
+            return record.judged_by(self._recorded.selection)
+        return None
 
     def _prepare_launch(self, recipe: Recipe, trial: Trial, shield: PreparedShield, shared: Path) -> Launch:
         orders = Orders(
@@ -120,10 +126,10 @@ class TrialLauncher:
         plan = Plan(
             out=str(shared / "run"),
             name=f"trial-{trial.number}",
-            level=self._recorded.level,
+            level=self._recorded.info.level,
             keep_bytes=0,
             stop_after=trial.stop_after,
-            only_block=None if self._recorded.entry == "run" else self._recorded.ordinal,
+            only_block=None if self._recorded.info.entry == "run" else self._recorded.info.ordinal,
             extension=extension.__name__,
             extension_argument=str(shared),
         )
@@ -144,12 +150,6 @@ class TrialLauncher:
             variables["PYTHONHASHSEED"] = str(recipe.draw)
         variables["PWD"] = recipe.cwd
         return variables
-
-
-def _open_or_none(folder: Path) -> Record | None:
-    with swallowing(ReprotrackError):
-        return open_record(folder)
-    return None
 
 
 def _failure(info: RunInfo, log: Path) -> str:

@@ -87,7 +87,7 @@ def test_trials_stop_after_the_deciding_step_without_changing_the_scripts_length
     found = explain(budget=Budget(steps=5))
     assert causes(found) == {"arg.rate"}
     assert [trial.stop_after for trial in found.trial_log] == [2, 4, 4], story(found)
-    assert "later steps were not rerun" in found.summary
+    assert "what comes later was not rerun" in found.summary
     with pytest.raises(ReprotrackError, match="too-few-steps"):
         explain(budget=Budget(steps=2))
 

@@ -26,9 +26,9 @@ def test_a_cause_ranked_first_takes_a_control_a_match_and_the_other_direction():
     found = explain(from_step_4)
     assert trials(found) == [("control", "", 4), ("search", "A", 9), ("reverse", "A", 9)]
     assert [trial.result for trial in found.trial_log] == [
-        "matches the candidate through step 4",
-        "matches the baseline through step 9",
-        "matches the candidate through step 9",
+        "matches the candidate in steps 0 to 4",
+        "matches the baseline in steps 0 to 9",
+        "matches the candidate in steps 0 to 9",
     ]
     assert found.summary == "With env.A set back, the candidate matches the baseline bit for bit in steps 0 to 9."
     assert [(cause.id, cause.step, cause.effects) for cause in found.causes] == [("env.A", 4, ())]
@@ -134,6 +134,7 @@ def test_runs_of_different_lengths_are_explained_over_what_both_have(lengths):
     found = explain(lambda run, step: run["A"], "A", baseline=baseline, candidate=candidate)
     assert causes(found) == {"env.A"}
     assert found.summary.endswith("in steps 0 to 3.")
+    assert found.notes[0].startswith("The final results of these runs cannot be compared.")
 
 
 # The control.

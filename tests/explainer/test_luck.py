@@ -78,7 +78,7 @@ def test_a_lucky_second_cause_is_dropped_and_the_first_stays():
     found = explain(program, "A B")
     assert (causes(found), found.noise.step) == ({"env.A"}, 2)
     assert ids(found.cleared) == {"env.B"}
-    assert found.notes == ("What is cleared was tested only that far, and may still act later.",)
+    assert found.notes == ("What is cleared was tested up to step 1. It may still act later.",)
 
 
 def test_noise_seen_later_in_the_step_puts_the_cause_in_doubt():

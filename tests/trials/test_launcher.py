@@ -21,7 +21,7 @@ def launch(tmp_path):
 
     def launch(record, *arguments, patience=600, until=None, **changes):
         recipe = replace(Recipe((*record.info.command, *arguments), os.getcwd()), **changes)
-        launcher = TrialLauncher(tmp_path / "scratch", record.info, ["python"], surroundings(), patience)
+        launcher = TrialLauncher(tmp_path / "scratch", record, ["python"], surroundings(), patience)
         return launcher.launch(recipe, WHOLE, until, seconds_left=600)
 
     return launch
