@@ -130,7 +130,7 @@ class Observer:
         self._patches.on_undo(self.fact_watcher.close)
         self.on_import("torch", self._hook_torch)
         self.on_import("mlflow", self._hook_mlflow)
-        watch_saves(self._patches, self.on_import, self._saved)
+        watch_saves(self._patches, self.on_import, self._saved, from_start=from_start)
         if not from_start:
             from reprotrack.observed.spawned_workers import follow_spawned_workers
 

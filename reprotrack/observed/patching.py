@@ -31,6 +31,7 @@ FORWARDS_CALLS = True  # see origins.py
 # Python cannot remove an audit hook, so the process has one, and listeners come and go.
 _listeners: dict[str, tuple[Callable[..., None], ...]] = {}
 _hooked = False
+_wrappers_so_far: dict[int, Any] = {}  # by their ids: those whose aliases were followed
 
 
 class MissingName(Exception):
@@ -152,6 +153,22 @@ class Patches:
         _disguise(wrapper, original, owner, name)
         self.replace(owner, name, type(stored)(wrapper) if decorated else wrapper)
         return wrapper
+
+    def follow_aliases(self, wrappers: list[Any]) -> None:
+        """Also replaces the names that loaded modules have for these functions, as after `from numpy import save`."""
+        for wrapper in wrappers:
+            _wrappers_so_far[id(wrapper)] = wrapper
+        by_id = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
+        for key, earlier in _wrappers_so_far.items():  # a module may have imported one during an earlier recording
+            if id(earlier.__wrapped__) in by_id and earlier not in wrappers:
+                by_id[key] = by_id[id(earlier.__wrapped__)]
+        kinds = {type(wrapper) for wrapper in wrappers} | {type(wrapper.__wrapped__) for wrapper in wrappers}
+        names = {wrapper.__name__ for wrapper in wrappers}
+        for module in list(sys.modules.values()):
+            if type(module) is type(sys):  # any other kind may load itself when it is looked at
+                for name, value in list(vars(module).items()):
+                    if type(value) in kinds and value.__name__ in names and id(value) in by_id:
+                        self.replace(module, name, by_id[id(value)])
 
     def observe(
         self, owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None

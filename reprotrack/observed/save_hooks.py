@@ -34,7 +34,7 @@ _FRAME_WRITERS = ("to_csv", "to_parquet", "to_feather", "to_pickle", "to_json", 
 _BOOKKEEPERS = ("mlflow/", "wandb/", "torch/_", "torch/storage.py")
 
 
-def watch_saves(patches: Patches, on_import: OnImport, listener: SaveListener) -> None:
+def watch_saves(patches: Patches, on_import: OnImport, listener: SaveListener, *, from_start: bool) -> None:
     """Calls `listener` after each save that has succeeded. No version of a library need have every function."""
 
     def saved(writer: str, value: object, file: object) -> None:
@@ -68,6 +68,9 @@ def watch_saves(patches: Patches, on_import: OnImport, listener: SaveListener) -
         if module.__name__ == "numpy":
             for function in _ARCHIVERS:
                 patches.observe(module, function, after=after_archiving)
+        functions = [*_SAVERS.get(module.__name__, ()), *(_ARCHIVERS if module.__name__ == "numpy" else ())]
+        if functions and not from_start:
+            patches.follow_aliases([vars(module)[function] for function in functions if function in vars(module)])
         if module.__name__ == "pandas":
             for owner in module.DataFrame.__mro__:
                 for method in vars(owner).keys() & _FRAME_WRITERS:

@@ -217,19 +217,23 @@ def covered_text(comparison: Comparison) -> str:
 
 def files_text(files: Sequence[WrittenFile], most: int = 5) -> str:
     """Of the written files that differ and were not judged. Empty if there is none."""
-    names = [_written_file_text(file) for file in files if not file.is_result]
-    if not names:
+    unjudged = [file for file in files if not file.is_result]
+    if not unjudged:
         return ""
-    verb = "differs" if len(names) == 1 else "differ"
-    return f"{count(len(names), 'written file')} {verb}, not judged: {first_few(names, most)}"
+    verb = "differs" if len(unjudged) == 1 else "differ"
+    return f"{count(len(unjudged), 'written file')} {verb}, not judged: {first_few(map(_file_text, unjudged), most)}"
 
 
-def _written_file_text(file: WrittenFile) -> str:
+def _file_text(file: WrittenFile) -> str:
+    """Where each run has a folder of its own, the end of the path that they share."""
     if file.baseline is None:
         return f"{file.candidate} (only in the candidate)"
     if file.candidate is None:
         return f"{file.baseline} (only in the baseline)"
-    return file.baseline if file.baseline == file.candidate else f"{file.baseline} → {file.candidate}"
+    if file.baseline == file.candidate:
+        return file.baseline
+    shared = commonprefix([file.baseline.split("/")[::-1], file.candidate.split("/")[::-1]])  # noqa: RUF071  (of lists)
+    return "/".join(["…", *shared[::-1]]) if shared else f"{file.baseline} → {file.candidate}"
 
 
 def no_suspect_lines(comparison: Comparison) -> Iterator[str]:

@@ -137,6 +137,8 @@ class Trace:
             return self
         rows = np.frombuffer(self._chunks.rows, _ROW).copy()
         rows["flags"][rows["flags"] & ENDS_UPDATE != 0] |= ENDS_STEP
+        ends_step = rows["flags"] & ENDS_STEP
+        rows["step"] = np.cumsum(ends_step, dtype=np.int64) - ends_step
         view = copy(self)
         view._index = replace(self._index, first_rows=_first_rows(rows))
         view.steps = _sum_up_steps(rows, view._index)

@@ -61,30 +61,23 @@ def watch_returns(
     reporting = functools.partial(_reporting, names.is_dynamo_compiling)
     wrapper = patches.wrap(*names.grad, functools.partial(reporting, "gradient", "autograd.grad"))
 
-    def compile_and_report(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            compiled = original(*args, **kwargs)
-        except BaseException as error:
-            drop_own_frame(error)
-            raise
-        # Without a function, `compile` returns a decorator that comes back here. A module is seen as any other.
-        if type(compiled) is not FunctionType or (args[0] if args else kwargs.get("model")) is None:
-            return compiled
-        return functools.update_wrapper(reporting("forward", f"compiled {compiled.__name__}", compiled), compiled)
-
     def wrap_compile(original: Any) -> Callable[..., Any]:
-        def compile(*args: Any, **kwargs: Any) -> Any:
+        def compile(model: Any = None, *args: Any, **kwargs: Any) -> Any:
             if names.is_dynamo_compiling():
-                return original(*args, **kwargs)
+                return original(model, *args, **kwargs)
             try:
-                return compile_and_report(original, *args, **kwargs)
+                compiled = original(model, *args, **kwargs)
             except BaseException as error:
                 drop_own_frame(error)
                 raise
+            # Without a model, `compile` returns a decorator that comes back here. A module is seen as any other.
+            if model is None or type(compiled) is not FunctionType:
+                return compiled
+            return functools.update_wrapper(reporting("forward", f"compiled {compiled.__name__}", compiled), compiled)
 
         return compile
 
-    patches.wrap(torch, "compile", wrap_compile)
+    patches.follow_aliases([wrapper, patches.wrap(torch, "compile", wrap_compile)])
 
     def watch_generate(kind: type) -> None:
         for owner in kind.__mro__:

@@ -14,7 +14,9 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from safetensors.torch import save_file
 from torch import nn
+from torch.autograd import grad
 
 import reprotrack
 from tests.support.commands import python
@@ -105,6 +107,17 @@ def test_saved_values_count_whatever_their_file_is_called(saver):
         SAVERS[saver](scores * value, f"out-{time.time_ns()}.{saver[0]}")
 
     assert first_difference(work)[0] == "saved"
+
+
+def test_functions_that_were_imported_by_name_before_the_recording():
+    def work(value):
+        x = torch.ones(1, requires_grad=True)
+        grad(nn.Linear(1, 1)(x), x)
+        save_file({"w": torch.ones(value)}, "out.safetensors")
+
+    before = save_file
+    assert first_difference(work) == ("saved", "safetensors.w")
+    assert "autograd.grad" in set(reprotrack.load("first").sites().site) and save_file is before
 
 
 def test_times_and_generator_states_in_a_checkpoint_do_not_decide():
