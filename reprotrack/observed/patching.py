@@ -31,7 +31,6 @@ FORWARDS_CALLS = True  # see origins.py
 # Python cannot remove an audit hook, so the process has one, and listeners come and go.
 _listeners: dict[str, tuple[Callable[..., None], ...]] = {}
 _hooked = False
-_wrappers_so_far: dict[int, Any] = {}  # by their ids: those whose aliases were followed
 
 
 class MissingName(Exception):
@@ -98,6 +97,13 @@ def _disguise(wrapper: Any, original: Any, owner: Any, name: str) -> None:
         wrapper.__qualname__ = name
 
 
+def _behind_wrappers(function: Any) -> Any:
+    """Past all of ours, also those that an earlier recording left with whoever imported them."""
+    while "FORWARDS_CALLS" in getattr(function, "__globals__", ()) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function
+
+
 class Patches:
     """Changes that are undone together, the last first."""
 
@@ -156,19 +162,17 @@ class Patches:
 
     def follow_aliases(self, wrappers: list[Any]) -> None:
         """Also replaces the names that loaded modules have for these functions, as after `from numpy import save`."""
-        for wrapper in wrappers:
-            _wrappers_so_far[id(wrapper)] = wrapper
-        by_id = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
-        for key, earlier in _wrappers_so_far.items():  # a module may have imported one during an earlier recording
-            if id(earlier.__wrapped__) in by_id and earlier not in wrappers:
-                by_id[key] = by_id[id(earlier.__wrapped__)]
-        kinds = {type(wrapper) for wrapper in wrappers} | {type(wrapper.__wrapped__) for wrapper in wrappers}
+        by_original = {id(_behind_wrappers(wrapper)): wrapper for wrapper in wrappers}
+        kinds = {type(function) for wrapper in wrappers for function in (wrapper, _behind_wrappers(wrapper))}
         names = {wrapper.__name__ for wrapper in wrappers}
         for module in list(sys.modules.values()):
-            if type(module) is type(sys):  # any other kind may load itself when it is looked at
-                for name, value in list(vars(module).items()):
-                    if type(value) in kinds and value.__name__ in names and id(value) in by_id:
-                        self.replace(module, name, by_id[id(value)])
+            if type(module) is not type(sys):  # it may load itself when it is looked at
+                continue
+            for name, value in list(vars(module).items()):
+                if type(value) in kinds and value.__name__ in names and value not in wrappers:
+                    wrapper = by_original.get(id(_behind_wrappers(value)))
+                    if wrapper is not None:
+                        self.replace(module, name, wrapper)
 
     def observe(
         self, owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None

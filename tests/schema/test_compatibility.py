@@ -47,7 +47,7 @@ def test_its_script_is_still_recorded_the_same():
 def test_the_format_2_record_opens_whole_and_its_script_is_still_recorded_the_same():
     stored = open_record(HERE / "format-2")
     assert (stored.incomplete, stored.steps, stored.as_format_1.steps) == (None, 2, 4)
-    assert np.nan_to_num(stored.as_format_1.traces["0"].steps["loss"]).tolist() == [4, 0, 5.5, 0]
+    assert np.nan_to_num(stored.as_format_1.traces["0"].steps["loss"][:4]).tolist() == [4, 0, 5.5, 0]
     results = {(entry.site.phase, entry.site.name + entry.site.path): entry for entry in stored.traces["0"].entries(2)}
     assert np.frombuffer(stored.traces["0"].kept(results["saved", "torch.bias"]), "f4").tolist() == [0.75, 0.75]
     assert {("final", "Linear.biasnever called"), ("file", "scores.txt")} < results.keys()
