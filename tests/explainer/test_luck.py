@@ -50,7 +50,7 @@ def test_luck_confirms_only_if_ten_tosses_after_the_search_all_fall_its_way(unlu
 @pytest.mark.slow
 @pytest.mark.parametrize("heads", [0.5, 0.3])
 def test_a_race_is_not_confirmed_in_many_seeded_tries(heads):
-    """Without the repeats, one of these three variables would be confirmed in about every fifth try."""
+    """Without the repeats, one of these three variables would be confirmed in about every fourth try."""
     coin = random.Random(0)
     program = racing(lambda run: 1 if coin.random() < heads else 2)
     outcomes = [explain(program, "A B C").outcome for _ in range(40)]

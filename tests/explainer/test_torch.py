@@ -49,7 +49,7 @@ def test_the_root_is_named_with_its_flag_and_the_operator_is_measured():
 @pytest.mark.slow
 def test_a_flag_without_a_recorded_root_is_forced_and_backward_is_traced():
     setup = """
-torch.set_flush_denormal(os.popen('cat unseen.txt').read() == 'on')
+torch.set_flush_denormal(os.popen('cat unseen.t?t').read() == 'on')
 def faint(x):
     return (x * 2.0**80) * 2.0**-80 * 2.0**-28  # only its gradient is ever subnormal
 model.register_forward_hook(lambda module, inputs, output: faint(output))
