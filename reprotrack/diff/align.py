@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -70,6 +70,11 @@ class TracePair:
         if site.phase in ("final", "file") and not self.ends_alike:
             return False
         return self.selection.counts(site)
+
+    @cached_property
+    def ignores_a_saved_value(self) -> bool:
+        sites = (*self.baseline.trace.sites, *self.candidate.trace.sites)
+        return any(site.phase == "saved" and not self.selection.counts(site) for site in sites)
 
     @property
     def computed_steps(self) -> range:

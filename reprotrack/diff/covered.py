@@ -6,7 +6,7 @@ from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
 from reprotrack.diff.steps import StepReader
 from reprotrack.results.comparison import Covered
-from reprotrack.schema.sites import JUDGED_PHASES, Site
+from reprotrack.schema.sites import JUDGED_PHASES, RESULT_PHASES, Site
 from reprotrack.schema.trace_format import SIDE, is_helper
 
 
@@ -17,11 +17,11 @@ def covered(pairs: list[TracePair], scanned: Scan) -> Covered:
     for traces in pairs:
         shared = _phases(traces, traces.baseline) & _phases(traces, traces.candidate)
         phases |= shared
-        has_side_work |= (traces.key == SIDE or is_helper(traces.key)) and bool(shared)
+        has_side_work |= (traces.key == SIDE or is_helper(traces.key)) and bool(shared - set(RESULT_PHASES))
     return Covered(
         phases=tuple(phase for phase in JUDGED_PHASES if phase in phases),
         other_threads_or_processes=has_side_work,
-        results=tuple(file.entries[0].site.name for file in scanned.files if file.is_result),
+        results=tuple(file.files[0].name for file in scanned.files if file.is_result),
         ignored=pairs[0].selection.ignored if pairs else (),
     )
 

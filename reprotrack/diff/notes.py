@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.selection import names_result
+from reprotrack.schema.sites import SAVED_VALUES
 from reprotrack.schema.trace_format import HAS_LOSS
 
 _OUTPUTS_CHECKED = 8  # for NaN, at the end of the last step
@@ -50,6 +52,18 @@ def result_notes(baseline: Record, candidate: Record, scanned: Scan) -> Iterator
         at = extra.first
         what = f"saved {at.file or 'values'} in step {at.step}" if at.phase == "saved" else f"has the unused {at.site}"
         yield Note("one-sided-result", f"Only the {extra.side} {what}, so that was not compared.")
+    for side, record, other in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
+        saved = [
+            site for site in (record.side.sites if record.side and not other.side else ()) if site.phase == "saved"
+        ]
+        if saved:
+            yield Note(
+                "one-sided-result", f"Only the {side} saved {saved[0].file or 'values'}, so that was not compared."
+            )
+    first = scanned.first
+    if first and (first.phase in ("saved", "final") or first.path == SAVED_VALUES):
+        option = shlex.quote(f"--ignore={first.site if first.phase == 'file' else first.label}")
+        yield Note("may-vary", f"If this value is meant to vary, as a time does, {option} leaves it out.")
     sites = [site for record in (baseline, candidate) for trace in record.all_traces.values() for site in trace.sites]
     for pattern in (baseline.selection or candidate.selection).ignored:
         if not any(names_result(pattern, site) for site in sites):

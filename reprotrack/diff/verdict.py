@@ -13,7 +13,7 @@ from typing import NamedTuple
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
 from reprotrack.diff.measure import measure
-from reprotrack.diff.written_files import file_divergence, result_doubts
+from reprotrack.diff.written_files import file_divergence, result_doubts, saved_file_doubts
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import have_distance
 from reprotrack.results.comparison import Gap, Location, Measurement, Verdict
@@ -39,7 +39,10 @@ def judge(
 ) -> Ruling:
     files = list(scanned.files)
     doubts = chain(
-        _doubts(baseline, candidate, pairs), result_doubts(baseline, candidate, files), _extra_doubts(scanned)
+        _doubts(baseline, candidate, pairs),
+        result_doubts(baseline, candidate, files),
+        saved_file_doubts(files),
+        _extra_doubts(scanned),
     )
     doubt = next(doubts, None)
     if scanned.first:
@@ -131,17 +134,23 @@ def _unordered_doubts(side: str, record: Record, other: Record, *, is_compared: 
         if key in other.traces and trace.has_note(UNORDERED) and not other.traces[key].has_note(UNORDERED):
             yield f"only in the {side} did several threads compute at once"
     selection = record.selection or other.selection
-    if record.side and not is_compared and any(site.judged and selection.counts(site) for site in record.side.sites):
+    sites = [site for site in (record.side.sites if record.side else ()) if selection.counts(site)]
+    if not is_compared and any(site.phase not in RESULT_PHASES for site in sites):
         if other.side is None:
-            yield f"only the {side} computed or saved in other threads or processes"
+            yield f"only the {side} computed in other threads or processes"
         else:
             yield "the runs took different steps, so the work of other threads or processes cannot be compared"
 
 
 def _extra_doubts(scanned: Scan) -> Iterator[str]:
-    """One more checkpoint in one run is no difference. Where each has its own, they may be each other's."""
+    """Results that one run alone has are no difference. Where each run has its own, they may be each other's.
+
+    Saves into a file that ended with equal values are settled.
+    """
+    settled = {file.name for pair in scanned.files if pair.equal_values for file in pair.files}
+    extras = [extra.first for extra in scanned.extras if extra.first.file not in settled]
     for phase, what in (("saved", "saved values"), ("final", "a model")):
-        places = [_place(extra.first) for extra in scanned.extras if extra.first.phase == phase]
+        places = [_place(at) for at in extras if at.phase == phase]
         if len(places) > 1:
             yield f"each run has {what} that the other lacks: {' and '.join(places)} (--ignore leaves them out)"
 

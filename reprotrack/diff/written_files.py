@@ -1,7 +1,7 @@
 """Compares the files that two runs wrote. Logs hold times, so a file decides the verdict only in two cases:
 
 - The user has named it as a result.
-- Both runs saved tensors into it, but last at different steps, so that no step holds both sets of values.
+- Both runs left it under one name, and the tensors that were saved into it differ.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import numpy as np
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.pairing import match
-from reprotrack.diff.steps import Step, StepReader
+from reprotrack.diff.steps import StepReader
 from reprotrack.results.comparison import Divergence, WrittenFile
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import MANY_FILES
 from reprotrack.schema.selection import Selection, names_file, names_result
-from reprotrack.schema.sites import SAMPLED_FILE, SAVED_FILE, Site
+from reprotrack.schema.sites import SAMPLED_FILE, SAVED_VALUES, Site
 from reprotrack.schema.trace import Entry
 
 # Hydra and many scripts give each run a folder or a file name of its own.
@@ -34,108 +34,139 @@ _KEYS: tuple[Callable[[Site, int], Hashable], ...] = (
 )
 
 
-class FilePair(NamedTuple):
-    """One of the entries is None if the other run wrote no such file."""
+class LeftFile(NamedTuple):
+    """A file that one run wrote and left."""
 
-    traces: TracePair
-    order: int  # of the baseline's entry, in its step
-    baseline: Entry | None
-    candidate: Entry | None
+    content: Entry
+    values: Entry | None  # if it is known which save it holds
+    order: int  # of `content`, in its step; `values` comes next
 
     @property
-    def entries(self) -> list[Entry]:
-        return [entry for entry in (self.baseline, self.candidate) if entry]
+    def name(self) -> str:
+        return self.content.site.name
+
+
+class FilePair(NamedTuple):
+    """One of the files is None if the other run wrote no such file."""
+
+    traces: TracePair
+    baseline: LeftFile | None
+    candidate: LeftFile | None
+
+    @property
+    def files(self) -> list[LeftFile]:
+        return [file for file in (self.baseline, self.candidate) if file]
+
+    @property
+    def has_one_name(self) -> bool:
+        return len({posixpath.basename(file.name) for file in self.files}) == 1
 
     @property
     def equal(self) -> bool | None:
-        """None where the digests cannot tell."""
+        """Of their bytes. None where the digests cannot tell."""
         if not (self.baseline and self.candidate):
             return False
-        kind = self.baseline.form.dtype
-        if kind != self.candidate.form.dtype:
+        ours, theirs = self.baseline.content, self.candidate.content
+        if ours.form.dtype != theirs.form.dtype:
+            return None if ours.form.shape == theirs.form.shape else False
+        if ours.digest != theirs.digest:  # torch writes a file's name into it
+            return None if self.equal_values and not self.has_one_name else False
+        return None if ours.form.dtype == SAMPLED_FILE else True
+
+    @property
+    def equal_values(self) -> bool | None:
+        """Of what was saved into them. None unless that is known of both."""
+        if not (self.baseline and self.baseline.values and self.candidate and self.candidate.values):
             return None
-        if self.baseline.digest != self.candidate.digest:
-            return False
-        return None if kind == SAMPLED_FILE else True
+        ours, theirs = self.baseline.values, self.candidate.values
+        if ours.digest == theirs.digest:
+            return True
+        # The digest also covers values that the user leaves out. Saves of one step were compared value by value.
+        in_one_step = ours.form.shape[0] == theirs.form.shape[0] + self.traces.offset
+        return in_one_step and self.traces.ignores_a_saved_value
 
     @property
     def is_ignored(self) -> bool:
         patterns = self.traces.selection.ignored
-        return any(names_result(pattern, entry.site) for pattern in patterns for entry in self.entries)
+        return any(names_result(pattern, file.content.site) for pattern in patterns for file in self.files)
 
     @property
     def is_result(self) -> bool:
-        return not self.is_ignored and any(self.traces.counts(entry.site) for entry in self.entries)
-
-    @property
-    def diverges(self) -> bool:
-        if not (self.baseline and self.candidate) or self.equal is not False or self.is_ignored:
-            return False
-        has_one_name = len({posixpath.basename(entry.site.name) for entry in self.entries}) == 1
-        if self.baseline.form.dtype == SAVED_FILE and has_one_name:
-            (saved_at,), (candidate_saved_at,) = self.baseline.form.shape, self.candidate.form.shape
-            return self.is_result or saved_at != candidate_saved_at + self.traces.offset
-        return self.is_result
+        return not self.is_ignored and any(self.traces.counts(file.content.site) for file in self.files)
 
 
 def file_pairs(pairs: list[TracePair]) -> Iterator[FilePair]:
     for traces in pairs:
         if traces.ends_alike and not traces.mixed_formats:
-            baseline, candidate = _files(traces.baseline), _files(traces.candidate)
+            baseline, candidate = _left_files(traces.baseline), _left_files(traces.candidate)
             partners = _partners(baseline, candidate, traces.selection)
-            for order, entry in baseline.items():
-                yield FilePair(traces, order, entry, candidate.pop(partners[order]) if order in partners else None)
-            yield from (FilePair(traces, 0, None, entry) for entry in candidate.values())
+            for order, file in baseline.items():
+                yield FilePair(traces, file, candidate.pop(partners[order]) if order in partners else None)
+            yield from (FilePair(traces, None, file) for file in candidate.values())
 
 
-def _partners(baseline: dict[int, Entry], candidate: dict[int, Entry], selection: Selection) -> dict[int, int]:
+def _partners(baseline: dict[int, LeftFile], candidate: dict[int, LeftFile], selection: Selection) -> dict[int, int]:
     """A result is paired with another result, and never with a log that has its suffix."""
-    partners: dict[int, int] = {}
-    for is_result in (True, False):
-        ours, theirs = (
-            {
-                order: (entry.site, entry.digest)
-                for order, entry in files.items()
-                if selection.counts(entry.site) == is_result
-            }
-            for files in (baseline, candidate)
-        )
-        partners |= match(ours, theirs, _KEYS)
-    return partners
+
+    def keyed(files: dict[int, LeftFile], *, results: bool) -> dict[int, tuple[Site, int]]:
+        chosen = {order: file for order, file in files.items() if selection.counts(file.content.site) == results}
+        return {order: (file.content.site, (file.values or file.content).digest) for order, file in chosen.items()}
+
+    partners = match(keyed(baseline, results=True), keyed(candidate, results=True), _KEYS)
+    return partners | match(keyed(baseline, results=False), keyed(candidate, results=False), _KEYS)
 
 
-def _files(reader: StepReader) -> dict[int, Entry]:
+def _left_files(reader: StepReader) -> dict[int, LeftFile]:
     if not len(reader):
         return {}
-    step: Step = reader[len(reader) - 1]
-    return {index: step.entry(index) for index in np.flatnonzero(step.outline.in_phase("file")).tolist()}
+    step = reader[len(reader) - 1]
+    entries = {order: step.entry(order) for order in np.flatnonzero(step.outline.in_phase("file")).tolist()}
+    values = {entry.site.name: entry for entry in entries.values() if entry.site.path == SAVED_VALUES}
+    contents = {order: entry for order, entry in entries.items() if entry.site.path != SAVED_VALUES}
+    return {order: LeftFile(entry, values.get(entry.site.name), order) for order, entry in contents.items()}
 
 
 def file_divergence(files: list[FilePair]) -> tuple[Divergence, TracePair] | None:
-    for file in files:
-        if file.diverges and file.baseline and file.candidate:
-            at = file.traces.baseline[len(file.traces.baseline) - 1].locate(file.baseline)
-            found = Divergence(
-                **vars(at),
-                baseline_form=file.baseline.form,
-                candidate_form=file.candidate.form,
-                order=file.order,
-                baseline_digest=file.baseline.digest,
-                candidate_digest=file.candidate.digest,
-            )
-            return found, file.traces
+    for pair in files:
+        ours, theirs = pair.baseline, pair.candidate
+        if not (ours and theirs) or pair.is_ignored:
+            continue
+        if ours.values and theirs.values and pair.has_one_name and not pair.equal_values:
+            return _divergence(pair.traces, ours.order + 1, ours.values, theirs.values), pair.traces
+        if pair.is_result and pair.equal is False:
+            return _divergence(pair.traces, ours.order, ours.content, theirs.content), pair.traces
     return None
+
+
+def _divergence(traces: TracePair, order: int, baseline: Entry, candidate: Entry) -> Divergence:
+    return Divergence(
+        **vars(traces.baseline[len(traces.baseline) - 1].locate(baseline)),
+        baseline_form=baseline.form,
+        candidate_form=candidate.form,
+        order=order,
+        baseline_digest=baseline.digest,
+        candidate_digest=candidate.digest,
+    )
+
+
+def saved_file_doubts(files: list[FilePair]) -> Iterator[str]:
+    """One more checkpoint in one run is no difference. Where each has its own, they may be each run's best."""
+    unmatched = [pair for pair in files if not pair.equal_values and not pair.is_ignored and not pair.equal]
+    ours = [pair.baseline.name for pair in unmatched if pair.baseline and pair.baseline.values]
+    theirs = [pair.candidate.name for pair in unmatched if pair.candidate and pair.candidate.values]
+    if ours and theirs:
+        yield f"each run left saved values that the other lacks: {ours[0]} and {theirs[0]} (--ignore leaves them out)"
 
 
 def differing_files(files: list[FilePair]) -> tuple[WrittenFile, ...]:
     """Those that both runs wrote come first."""
     differing = [file for file in files if file.equal is False and not file.is_ignored]
-    differing.sort(key=lambda file: -len(file.entries))
+    differing.sort(key=lambda file: -len(file.files))
     return tuple(WrittenFile(_name(file.baseline), _name(file.candidate), file.is_result) for file in differing)
 
 
-def _name(entry: Entry | None) -> str | None:
-    return entry.site.name if entry else None
+def _name(file: LeftFile | None) -> str | None:
+    return file.name if file else None
 
 
 def result_doubts(baseline: Record, candidate: Record, files: list[FilePair]) -> Iterator[str]:
@@ -147,12 +178,15 @@ def result_doubts(baseline: Record, candidate: Record, files: list[FilePair]) ->
         yield "a record of format 1 holds no written files, so the results cannot be checked"
     results = [file for file in files if file.is_result]
     for file in results:
-        name = file.entries[0].site.name
-        if len(file.entries) == 1:
+        name = file.files[0].name
+        if len(file.files) == 1:
             yield f"only the {'baseline' if file.baseline else 'candidate'} wrote the result {name}"
         elif file.equal is None:
-            yield f"the result {name} was not hashed whole, or not in the same way in both runs"
+            yield f"the result {name} cannot be compared by its bytes: it was only sampled, or holds its own name"
     for pattern in patterns:
-        if not any(names_file(pattern, entry.site.name) for file in files for entry in file.entries):
+        matching = [pair for pair in files if any(names_file(pattern, file.name) for file in pair.files)]
+        if not matching:
             yield f'no file that the runs were seen to write matches "{pattern}"'
+        elif not any(pair.is_result for pair in matching):
+            yield f'every file that matches "{pattern}" is also ignored'
     yield from (note.text for note in (*baseline.notes, *candidate.notes) if note.slug == MANY_FILES)

@@ -9,7 +9,7 @@ from reprotrack.explainer.positions import FILE_ORDERS, NOWHERE, SIDE_ORDERS, Po
 from reprotrack.results.comparison import Divergence, Location
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import UNORDERED
-from reprotrack.schema.sites import RESULT_PHASES, SAVED_FILE
+from reprotrack.schema.sites import RESULT_PHASES, SAVED_VALUES
 from reprotrack.schema.trace import Entry
 from reprotrack.schema.trace_format import SIDE, split_key
 
@@ -130,9 +130,9 @@ class Timeline:
         return Position(self._start(at.trace) + at.step, order)
 
     def _counts(self, key: str, entry: Entry) -> bool:
-        """Whether it can be a divergence. A file of saved tensors can, if the runs last saved it in other steps."""
+        """Whether it can be a divergence. The values that were saved into a file can."""
         traces = self._pairs[key]
-        return traces.counts(entry.site) or (traces.ends_alike and entry.form.dtype == SAVED_FILE)
+        return traces.counts(entry.site) or (traces.ends_alike and entry.form.dtype == SAVED_VALUES)
 
     def _after_last_step(self, run: Record, key: str) -> Iterator[tuple[int, Entry]]:
         """The entries that count, with their orders."""

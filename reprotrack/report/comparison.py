@@ -116,7 +116,8 @@ def _divergence_lines(comparison: Comparison, first: Divergence) -> Iterator[str
         sizes.append(f"nearest measured: {place_text(nearest)}: {size_text(nearest)}")
     yield from labelled("First at", [place])
     yield from labelled("Size", sizes)
-    yield from labelled("Growth", [_growth_text(comparison, first)])
+    if comparison.steps_compared:
+        yield from labelled("Growth", [_growth_text(comparison, first)])
     yield from _coverage_lines(comparison)
 
 

@@ -129,7 +129,7 @@ def place_text(at: Location) -> str:
         parts.append(at.label)
     if at.call and not is_aside and at.phase not in RESULT_PHASES:
         parts.append(f"call {at.call + 1}")
-    if is_aside or is_helper(at.trace):
+    if (is_aside and at.phase not in RESULT_PHASES) or is_helper(at.trace):
         parts.append("in another thread or process")
     elif at.no_grad:
         parts.append("without gradients")
@@ -197,7 +197,7 @@ def spread_text(comparison: Comparison) -> str:
     if first and first.phase == "saved" and comparison.steps_differing:
         return f"{comparison.steps_differing:,} of {steps} compute or save something else"
     if not comparison.steps_differing:
-        return f"no difference in the {steps} before it"
+        return f"no difference in the {steps} that were compared"
     return f"{comparison.steps_differing:,} of {steps} {'differs' if comparison.steps_differing == 1 else 'differ'}"
 
 

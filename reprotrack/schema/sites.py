@@ -18,8 +18,10 @@ CONTEXT_PHASES = ("argument", "generator", "hyperparameter", "file")
 PHASES = JUDGED_PHASES + CONTEXT_PHASES
 
 NEVER_CALLED = "never called"  # the path of a final value whose module no site shows
-# The "dtype" of a written file: how its digest was made. Its shape is (bytes,), or for SAVED_FILE (step,).
-WHOLE_FILE, SAMPLED_FILE, SAVED_FILE = "bytes", "sample", "saved"
+# The "dtype" of a written file says how its bytes were hashed, and its shape is their number.
+WHOLE_FILE, SAMPLED_FILE = "bytes", "sample"
+# The path and the "dtype" of a second digest, of the values that were saved into the file. Its shape is their step.
+SAVED_VALUES = "saved values"
 MAIN_MODEL = "(model)"
 # The "dtype" of a site whose 64 bits are a float64 (a learning rate) and not a digest.
 PLAIN_VALUE = "value"

@@ -32,6 +32,7 @@ class FoundValue(NamedTuple):
     path: str
     value: Any  # a tensor or WatchedBytes
     plain: bool  # Python's own numbers and text
+    numbers: bool = False  # a list of those numbers, or of such lists
 
 
 class _NoTensor:
@@ -69,7 +70,7 @@ class ValueFinder:
         elif depth > DEPTH or len(self._entered) > _MOST_OBJECTS:
             self.missed = f"values nested over {DEPTH} deep or among over {_MOST_OBJECTS:,} objects"
         elif (plain := _plain_value(value)) is not None:
-            self.found.append(FoundValue(path, plain, True))
+            self.found.append(FoundValue(path, plain, True, _is_list_of_numbers(value)))
         elif not self._read_array(value, path, depth):
             self._entered[id(value)] = value
             for name, child in self._children(value):
@@ -80,7 +81,7 @@ class ValueFinder:
         if issubclass(kind, self._module_type):
             modules = value.named_modules() if self._enters_modules else ()
             return [
-                (f".{path}.{key}".replace("..", "."), item) for path, one in modules for key, item in own_state(one)
+                (f".{path}.{key}".replace("..", "."), item) for path, one in modules for key, item in self._pickled(one)
             ]
         if issubclass(kind, deque):
             return children_of(list(deque.__iter__(value)), self._tensor_type)
@@ -91,6 +92,10 @@ class ValueFinder:
         stored = attributes_of(value).items()
         # Private numbers and text are an object's bookkeeping, such as its id.
         return [(f".{name}", item) for name, item in stored if not (name.startswith("_") and type(item) in LEAVES)]
+
+    def _pickled(self, module: Any) -> list[tuple[str, Any]]:
+        loose = [(name, item) for name, item in vars(module).items() if issubclass(type(item), self._tensor_type)]
+        return own_state(module) + loose
 
     def _read_array(self, value: Any, path: str, depth: int) -> bool:
         kind = type(value)
@@ -126,6 +131,14 @@ class ValueFinder:
             ]
             self._array_types = tuple(module[name] for module, names in loaded for name in names if name in module)
         return self._array_types
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """By its first items. A tuple is more often a shape, or the state of Python's generator."""
+    first = value
+    while type(first) is list and first:
+        first = first[0]
+    return first is not value and type(first) in (int, float, bool)
 
 
 def _plain_value(value: Any) -> WatchedBytes | None:

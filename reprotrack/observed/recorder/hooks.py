@@ -106,6 +106,7 @@ def install_hooks(torch: Any, owner: RecorderOwner, patches: Patches, on_import:
         patches.wrap(*names.backward, partial(_wrap_backward, events, is_traced)),
         patches.wrap(*names.replay, partial(_wrap_replay, events)),
     ]
+    patches.on_undo(names.script_like_original(torch.autograd.backward))
     for fetcher, name in names.fetches:
         wrappers.append(patches.wrap(fetcher, name, _wrap_fetch))
     graphs.watch_captures(names, patches)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 from _thread import get_ident
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from reprotrack.observed.recorder.recorder import Recorder, in_main_thread
 from reprotrack.observed.recorder.saved_values import SavedFiles
@@ -20,9 +22,10 @@ class ProcessResults:
     """
 
     def __init__(self, folder: Path, keep_bytes: int, cwd: str) -> None:
-        self.side = SideWork(folder, keep_bytes)
+        steps: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self.side = SideWork(folder, keep_bytes, steps)
         # A copy of what threads other than the main one put into the trace, in case that loses its order.
-        self.spare = SideWork(folder, keep_bytes)
+        self.spare = SideWork(folder, keep_bytes, steps)
         self._files = SavedFiles(self.side.digester, cwd)
 
     def saved(self, recorder: Recorder | None, writer: str, value: object, file: object) -> None:

@@ -1,18 +1,23 @@
-"""Wrappers that report what `generate`, `autograd.grad` and compiled functions return."""
+"""Wrappers that report what `generate`, `predict`, `autograd.grad` and compiled functions return."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from reprotrack.observed.origins import origin
 from reprotrack.observed.patching import Patches, drop_own_frame, notify
+from reprotrack.observed.recorder.module_names import RETURN_WRAPPER
 from reprotrack.observed.thread_state import THREAD
 from reprotrack.observed.torch import compat
 
 FORWARDS_CALLS = True  # see origins.py
+
+_METHODS = ("generate", "predict", "predict_step")  # of a module: they turn its outputs into what a run ships
 
 # Gets the phase, the name, and the value. It is set while the hooks are in place.
 listener: Callable[[str, str, object], None] | None = None
@@ -79,16 +84,32 @@ def watch_returns(
 
     patches.follow_aliases([wrapper, patches.wrap(torch, "compile", wrap_compile)])
 
-    def watch_generate(kind: type) -> None:
+    def watch_methods(kind: type) -> None:
         for owner in kind.__mro__:
-            method = vars(owner).get("generate")
-            is_new = type(method) is FunctionType and method.__code__ is not wrapper.__code__
-            if is_new and not compat.is_scripted(method):
-                patches.wrap(owner, "generate", functools.partial(reporting, "forward", "generate"))
+            for name in vars(owner).keys() & _METHODS:
+                if _can_be_wrapped(kind, name, vars(owner)[name]):
+                    patches.wrap(owner, name, functools.partial(reporting, "forward", name))
 
-    _for_every_subclass(torch.nn.Module, patches, watch_generate)
+    _for_every_subclass(torch.nn.Module, patches, watch_methods)
+    patches.on_undo(names.script_like_original(wrapper))
     names.hide_from_dynamo([wrapper], with_callees=False)
     names.hide_from_dynamo([call_began, call_ended], with_callees=True)
+
+
+def _can_be_wrapped(kind: Any, name: str, method: object) -> bool:
+    """Not where anyone could tell: by the kind of function, by TorchScript compiling it, or by Lightning, which
+    compares a hook's code with that of its own base class.
+    """
+    if type(method) is not FunctionType or method.__code__.co_name == RETURN_WRAPPER or compat.is_scripted(method):
+        return False
+    if inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+        return False
+    forward = inspect.getattr_static(kind, "forward", None)
+    if type(forward) is FunctionType and name in forward.__code__.co_names:
+        return False
+    return (
+        name == "generate" or origin(getattr(inspect.unwrap(method), "__code__", method.__code__).co_filename) == "user"
+    )
 
 
 def _for_every_subclass(base: type, patches: Patches, action: Callable[[type], None]) -> None:
@@ -106,5 +127,5 @@ def _for_every_subclass(base: type, patches: Patches, action: Callable[[type], N
     waiting = [base]
     while waiting:
         kind = waiting.pop()
-        action(kind)
+        notify(action, (kind,), {})
         waiting += type.__subclasses__(kind)

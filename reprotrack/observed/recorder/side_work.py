@@ -30,13 +30,14 @@ _EXACT_DIGITS = 3  # later steps of an optimizer share a site with their neighbo
 class SideWork:
     """For any thread. A site's name must not depend on what else the worker has done, so it goes by class alone."""
 
-    def __init__(self, folder: Path, keep_bytes: int) -> None:
+    def __init__(self, folder: Path, keep_bytes: int, steps: weakref.WeakKeyDictionary[Any, int]) -> None:
+        """`steps` counts each optimizer's, for the whole process."""
+        self._steps = steps
         keeping = KeepPolicy(keep_bytes)
         self._log = SideLog(folder)
         self._room = keeping.for_results
         self.digester = LooseDigester(keeping.whole_limit, self.note)
         self._noted: set[Note] = set()
-        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._polling = _thread.allocate_lock()
 
     def note(self, note: Note) -> None:

@@ -89,6 +89,7 @@ class RecordingNames:
         self.grad = _method(torch, "autograd", "grad")
         self.add_param_group = _method(torch, "optim.Optimizer", "add_param_group")
         self.is_exporting = find(torch, "compiler.is_exporting")
+        self._script_builtins = find(torch, "jit._builtins._get_builtin_table")
         find(torch, "compile")
         find(torch, "nn.Module._save_to_state_dict")
         self.fetches = [
@@ -118,6 +119,13 @@ class RecordingNames:
         for name in ("_parameters", "_buffers", "_modules", "_forward_hooks"):
             if name not in vars(module):
                 raise _missing(torch, f"torch.nn.Module.{name}")
+
+    def script_like_original(self, wrapper: Any) -> Callable[[], object]:
+        """TorchScript knows `autograd.grad` and `backward` by their ids. Returns what undoes this."""
+        table = self._script_builtins()
+        if id(wrapper.__wrapped__) in table:
+            table[id(wrapper)] = table[id(wrapper.__wrapped__)]
+        return lambda: table.pop(id(wrapper), None)
 
     def hide_from_dynamo(self, functions: Iterable[Any], *, with_callees: bool) -> None:
         """Between its graphs, `torch.compile` compiles every Python function that runs. These it will leave alone.

@@ -16,6 +16,7 @@ FORWARDS_CALLS = True  # see origins.py
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from reprotrack.observed.patching import Patches
 
@@ -83,6 +84,8 @@ class FileWatcher:
         self._sources = 0
         patches.listen("open", self._on_open)
         patches.listen("os.rename", self._on_rename)
+        patches.listen("os.link", self._on_link)
+        patches.listen("os.symlink", self._on_link)
         patches.listen("os.remove", self._on_remove)
         patches.listen("os.listdir", self._on_list)
         patches.listen("os.scandir", self._on_list)
@@ -114,6 +117,23 @@ class FileWatcher:
     def _on_rename(self, source: object, target: object, *_: object) -> None:
         self.if_users(source, self._settle)
         self.if_users(target, self._add_output)
+        self.if_users(source, lambda folder: self._move_outputs(folder, target))
+
+    def _move_outputs(self, folder: str, target: Any) -> None:
+        """A folder is often written under one name and published under another."""
+        if os.path.isdir(folder):
+            for path in [path for path in self.written if path.startswith(folder + os.sep)]:
+                self._add_output(os.path.abspath(os.fsdecode(target)) + path.removeprefix(folder))
+
+    def _on_link(self, source: Any, link: object, *_: object) -> None:
+        """A link to an output is one too. A link to an input must not hide that input."""
+
+        def add(path: str) -> None:
+            name = os.fsdecode(source)
+            if self.written.keys() & {os.path.abspath(name), os.path.abspath(os.path.join(path, os.pardir, name))}:
+                self._add_output(path)
+
+        self.if_users(link, add)
 
     def _on_remove(self, path: object, *_: object) -> None:
         self.if_users(path, self._settle)

@@ -68,6 +68,8 @@ def watch_native_files(patches: DeferredPatches, files: FileWatcher) -> None:
                 for function in functions.get(name, ()):
                     if callable(vars(module).get(function)):
                         patches.observe(module, function, listener)
+            if name == "torch.jit":
+                patches.observe(look_up(module, "RecursiveScriptModule"), "save", on_write)
             if name in _FILE_CLASSES:
                 patches.observe(look_up(module, _FILE_CLASSES[name]), "__init__", on_construct)
 

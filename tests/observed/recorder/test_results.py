@@ -3,10 +3,14 @@
 import collections.abc
 import copy
 import gc
+import inspect
+import io
 import os
 import pickle
+import shutil
 import time
 import types
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -55,7 +59,7 @@ def test_an_average_that_is_never_called(ending, device):
 )
 def test_weights_that_change_after_the_last_step(change, site):
     assert first_difference(lambda value: change(trained(), value) is None) == ("final", site)
-    assert "no difference in the 5 steps before it" in repr(reprotrack.compare("first", "second"))
+    assert "no difference in the 5 steps" in repr(reprotrack.compare("first", "second"))
 
 
 def test_scaffolding_and_other_models_of_the_process_play_no_part():
@@ -157,7 +161,8 @@ def checkpointing(name):
     ("name", "steps", "verdict", "says"),
     [
         ("{}.pt".format, (1, 2, 4), "identical", "Only the candidate saved 2.pt"),
-        ("{}.pt".format, (2, 4), "inconclusive", "each run has saved values that the other lacks"),
+        ("{}.pt".format, (2, 4), "inconclusive", "each run left saved values that the other lacks: 1.pt and 2.pt"),
+        (lambda step: "last.pt", (2, 4), "identical", "Only the candidate saved last.pt"),
         (lambda step: "best.pt", (1, 2, 4), "identical", "Only the candidate saved best.pt"),
         (lambda step: "best.pt", (1,), "diverged", "written file, best.pt"),
     ],
@@ -165,6 +170,75 @@ def checkpointing(name):
 def test_checkpoints_at_other_steps(name, steps, verdict, says):
     comparison = compare_work(checkpointing(name), (1, 4), steps)
     assert comparison.verdict == verdict and says in repr(comparison)
+
+
+def _through_a_buffer(state, name):
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    Path(name).write_bytes(buffer.getvalue())
+
+
+@pytest.mark.parametrize("save", [lambda *arguments: torch.save(*arguments), _through_a_buffer])
+@pytest.mark.parametrize("publish", [shutil.copy, os.rename, os.link, os.symlink])
+def test_another_checkpoint_is_picked_as_the_best(save, publish):
+    def work(best):
+        model = network(Data())
+        train(Data(), model, after=lambda step: save(model.state_dict(), f"{step}.pt"))
+        Path("best.pt").unlink(missing_ok=True)
+        publish(f"{best}.pt", "best.pt")
+
+    assert compare_work(work).first_divergence["site"] == "best.pt"
+
+
+def test_arrays_that_change_places():
+    def work(order):
+        nn.Linear(1, 1)(torch.ones(1))
+        for name, values in zip(("train", "test")[::order], np.eye(2), strict=True):
+            np.save(name, values)
+
+    assert compare_work(work, 1, -1).verdict == "diverged"
+
+
+@pytest.mark.parametrize("kind", ["attribute", "list"])
+def test_saved_values_that_are_no_parameters(kind):
+    def work(value):
+        model = trained()
+        model.temperature = torch.tensor(value)
+        torch.save(model if kind == "attribute" else {"labels": [[0, value]], "took": time.time()}, "out.pt")
+
+    assert first_difference(work)[0] == "saved"
+
+
+def _into_a_folder_that_is_renamed(value):
+    shutil.rmtree("out", ignore_errors=True)
+    os.mkdir("unfinished")
+    Path("unfinished/it").write_text(str(value))
+    os.rename("unfinished", "out")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda value: np.savetxt("out", [0.125], fmt=f"%.{value}f"),
+        lambda value: torch.jit.script(nn.LeakyReLU(value / 4)).save("out"),
+        _into_a_folder_that_is_renamed,
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_files_whose_bytes_alone_differ_are_named(write):
+    comparison = compare_work(lambda value: (nn.Linear(1, 1)(torch.ones(1)), write(value)))
+    assert comparison.verdict == "identical" and "not judged: out" in repr(comparison)
+    assert reprotrack.compare("first", "second", result="out").verdict == "diverged"
+
+
+def test_a_cache_that_only_the_first_run_fills():
+    def work(_):
+        if not os.path.exists("cache.pt"):
+            torch.save(torch.ones(2), "cache.pt")
+        trained()
+
+    comparison = compare_work(work)
+    assert comparison.verdict == "identical" and "Only the baseline saved cache.pt" in repr(comparison)
 
 
 def test_a_shorter_run_does_not_diverge_by_its_final_weights():
@@ -261,6 +335,39 @@ def test_the_last_token_of_generate(defined):
     assert first_difference(work) == ("forward", "generate")
 
 
+def test_what_a_models_own_predict_returns():
+    class Classifier(nn.Linear):
+        def predict(self, x, threshold):
+            return self(x) > threshold
+
+    assert first_difference(lambda value: Classifier(1, 1).predict(torch.ones(1), 10 * value - 15)) == (
+        "forward",
+        "predict",
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_and_inspect_see_what_they_see_unrecorded():
+    class Streaming(nn.Module):
+        def generate(self):
+            yield 1
+
+        def predict(self, x):
+            return torch.relu(x)
+
+        def forward(self, x):
+            gradient = torch.autograd.grad([self.predict(x).sum()], [x], retain_graph=True)[0]
+            torch.autograd.backward([x.sum()])
+            return gradient
+
+    def work(_):
+        return inspect.isgeneratorfunction(Streaming.generate), torch.jit.script(Streaming())(
+            torch.ones(1, requires_grad=True)
+        )
+
+    assert record_work("run", work, None) == (True, 1)
+
+
 @pytest.mark.slow
 def test_a_class_that_is_sent_to_another_machine_takes_nothing_of_ours_along():
     sent = record_work("run", lambda _: cloudpickle.dumps(sampler_class()(2, 2)), None)
@@ -331,5 +438,6 @@ def test_a_result_that_cannot_be_checked_is_never_identical():
     assert 'matches "pick.json"' in reprotrack.compare("first", "second", result="pick.json").reason
     record_work("other", writing("picks.txt"), 1)
     assert "only the baseline wrote the result" in reprotrack.compare("first", "other", result="*.json").reason
+    assert "is also ignored" in reprotrack.compare("first", "second", result="picks.json", ignore="*.json").reason
     with pytest.raises(reprotrack.ReprotrackError, match="is not a pattern"):
         reprotrack.compare("first", "second", result=[""])

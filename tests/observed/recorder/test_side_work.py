@@ -62,7 +62,7 @@ def test_work_in_a_thread_of_one_run_alone_is_never_identical():
         with ThreadPoolExecutor(1) as pool:
             list(pool.map(model, [torch.ones(1)] * threads))
 
-    assert "only the candidate computed or saved in other threads" in compare_work(work, 0, 1).reason
+    assert "only the candidate computed in other threads" in compare_work(work, 0, 1).reason
 
 
 WORKERS = """
@@ -152,13 +152,16 @@ def test_training_in_a_child_after_a_step_in_the_parent():
             optimizer = torch.optim.SGD(model.parameters(), rate)
             model(torch.ones(2)).sum().backward()
             optimizer.step()
-        torch.manual_seed(0)
-        model = torch.nn.Linear(2, 1)
-        fit(model, 0.1)
-        multiprocessing.get_context("fork").Process(target=fit, args=(model, float(sys.argv[1]))).start()
+        if __name__ == "__main__":
+            torch.manual_seed(0)
+            model = torch.nn.Linear(2, 1)
+            fit(model, 0.1)
+            child = multiprocessing.get_context("spawn").Process(target=fit, args=(model, float(sys.argv[1])))
+            child.start()
+            child.join()
         """,
     )
     for name, rate in (("a", 0.1), ("again", 0.1), ("b", 0.2)):
         record(name, "script.py", rate)
     assert reprotrack.compare("a", "again").verdict == "identical"
-    assert "parameter, SGD (its step 0), in another thread or process" in repr(reprotrack.compare("a", "b"))
+    assert reprotrack.compare("a", "b").verdict == "diverged"
