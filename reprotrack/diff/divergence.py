@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reprotrack.diff.align import TracePair, trace_pairs
+from reprotrack.diff.align import TracePair
 from reprotrack.diff.measure import measure
 from reprotrack.diff.pairing import StepPair
 from reprotrack.diff.steps import Step
 from reprotrack.diff.written_files import FilePair, file_divergence, file_pairs
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.comparison import Divergence, Gap, Side
-from reprotrack.schema.record import Record
 from reprotrack.schema.sites import RESULT_PHASES
 from reprotrack.schema.trace_format import ARGUMENTS, SIDE
 
@@ -38,12 +37,6 @@ class Scan:
     gaps: tuple[Gap, ...]  # at most one for each side
     extras: tuple[Gap, ...] = ()  # results that one run alone has, and that are no gap: one for each side and phase
     files: tuple[FilePair, ...] = ()
-
-
-def first_divergence(baseline: Record, candidate: Record, *, up_to_step: int | None = None) -> Divergence | None:
-    """Looks no further than `up_to_step`, which is included. None does not mean that both runs got that far."""
-    stop = None if up_to_step is None else up_to_step + 1
-    return scan(trace_pairs(baseline, candidate), stop=stop).first
 
 
 def scan(pairs: list[TracePair], *, stop: int | None = None, tolerance: Tolerance | None = None) -> Scan:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from reprotrack.diff.ranking.changes import WEIGHTS_SUFFIXES
 from reprotrack.explainer.advice import not_tried
 from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace import Entry
 from reprotrack.text import first_few
-
-_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
 
 class UnloadedWeights(NamedTuple):
@@ -45,7 +44,7 @@ def unloaded_weights(first: Record, second: Record, at: Divergence) -> UnloadedW
 
 
 def _is_shared_checkpoint(name: str, first: Record, second: Record) -> bool:
-    if not (name.startswith("file.") and name.lower().endswith(_WEIGHTS_SUFFIXES)):
+    if not (name.startswith("file.") and name.lower().endswith(WEIGHTS_SUFFIXES)):
         return False
     return name in second.facts and first.facts[name].value == second.facts[name].value
 

@@ -137,9 +137,10 @@ class Patches:
         self._undo.append(restore)
 
     def add(self, owner: type, name: str, attribute: object) -> None:
-        """Gives a class a special method that it lacks. Raises RuntimeError if it has one, which ours would replace."""
+        """Gives a class a special method. If another library has given it one, `attribute` must call that."""
         if name in vars(owner):
-            raise RuntimeError(f"{owner.__name__} has a {name} already")
+            self.replace(owner, name, attribute)
+            return
         setattr(owner, name, attribute)
 
         def remove() -> None:

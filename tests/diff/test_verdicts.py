@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reprotrack.diff.align import trace_pairs
 from reprotrack.diff.compare import compare_records
-from reprotrack.diff.divergence import first_divergence
+from reprotrack.diff.divergence import scan
 from reprotrack.diff.growth import step_growth
 from reprotrack.diff.replicas import replica_mismatch
 from reprotrack.numerics.difference import Tolerance
@@ -263,8 +264,8 @@ def test_replicas_that_disagree_are_found_at_their_first_step(monkeypatch):
 
 def test_a_search_can_stop_at_a_step():
     a, b = opened(training()), opened(changed(training(), 3, LOSS))
-    assert first_divergence(a, b, up_to_step=2) is None
-    assert first_divergence(a, b, up_to_step=3).step == 3
+    assert scan(trace_pairs(a, b), stop=3).first is None
+    assert scan(trace_pairs(a, b), stop=4).first.step == 3
 
 
 def test_growth_shows_a_spike_of_one_step_in_a_long_run():

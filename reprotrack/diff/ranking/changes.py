@@ -17,7 +17,7 @@ from reprotrack.schema.record import Record
 
 LISTED_KEYS = 200  # of one config file
 
-_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,3})?(?![\w.])")
 _SEARCHED_LENGTH = 2_000  # of a value, for numbers
 
@@ -41,7 +41,7 @@ class FactChange:
 
     @property
     def is_weights_file(self) -> bool:
-        return self.family == "file" and self.name.lower().endswith(_WEIGHTS_SUFFIXES)
+        return self.family == "file" and self.name.lower().endswith(WEIGHTS_SUFFIXES)
 
     @property
     def named_by_user(self) -> bool:

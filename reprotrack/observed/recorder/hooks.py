@@ -113,8 +113,12 @@ def install_hooks(torch: Any, owner: RecorderOwner, patches: Patches, on_import:
     watch_returns(torch, names, patches, events.returned)
     patches.observe(*names.add_param_group, after=count_group)
 
+    earlier_finalizer = vars(torch.nn.Module).get("__del__")
+
     def finalize(module: Any) -> None:
         events.freed(module)
+        if earlier_finalizer:
+            earlier_finalizer(module)
 
     def watch_compiler(_module: object) -> None:
         if patches.active:

@@ -115,9 +115,16 @@ def _can_be_wrapped(kind: Any, name: str, method: object) -> bool:
 def _for_every_subclass(base: type, patches: Patches, action: Callable[[type], None]) -> None:
     """Those that exist, and those to come."""
 
+    earlier = vars(base).get("__init_subclass__")  # DeepSpeed leaves one
+
     def init_subclass(kind: Any, /, **options: Any) -> None:
         try:
-            super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+            if earlier is None:
+                super(base, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+            elif isinstance(earlier, classmethod):
+                earlier.__func__(kind, **options)
+            else:
+                earlier(**options)
         except BaseException as error:
             drop_own_frame(error)
             raise

@@ -62,6 +62,14 @@ def test_weights_that_change_after_the_last_step(change, site):
     assert "no difference in the 5 steps" in repr(reprotrack.compare("first", "second"))
 
 
+def test_another_librarys_special_methods_on_module_still_run(monkeypatch):
+    calls = []
+    monkeypatch.setattr(nn.Module, "__del__", lambda self: calls.append(type(self).__name__), raising=False)
+    monkeypatch.setattr(nn.Module, "__init_subclass__", classmethod(lambda kind: calls.append("defined")))
+    record_work("run", lambda _: type("Own", (nn.Linear,), {})(1, 1)(torch.ones(1)), None)
+    assert (reprotrack.load("run").incomplete, calls.count("defined"), calls.count("Own")) == (None, 1, 1)
+
+
 def test_scaffolding_and_other_models_of_the_process_play_no_part():
     bystander = nn.Linear(2, 2)
 
