@@ -227,5 +227,5 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, content: bytes) -> SuiteMistake
     return SuiteMistake(
         line,
         f"this is not valid YAML ({problem}). Check the indentation, and put single quotes around a value that holds "
-        "a colon, a backslash or a bracket.",
+        "a colon, a backslash, a bracket or a star.",
     )

@@ -18,7 +18,7 @@ from reprotrack.results.comparison import Divergence
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.selection import names_result
-from reprotrack.schema.sites import SAVED_VALUES
+from reprotrack.schema.sites import NEVER_CALLED, SAVED_VALUES
 from reprotrack.schema.trace_format import HAS_LOSS
 
 _OUTPUTS_CHECKED = 8  # for NaN, at the end of the last step
@@ -61,7 +61,7 @@ def result_notes(baseline: Record, candidate: Record, scanned: Scan) -> Iterator
                 "one-sided-result", f"Only the {side} saved {saved[0].file or 'values'}, so that was not compared."
             )
     first = scanned.first
-    if first and (first.phase in ("saved", "final") or first.path == SAVED_VALUES):
+    if first and (first.phase == "saved" or first.path in (SAVED_VALUES, NEVER_CALLED)):
         option = shlex.quote(f"--ignore={first.site if first.phase == 'file' else first.label}")
         yield Note("may-vary", f"If this value is meant to vary, as a time does, {option} leaves it out.")
     sites = [site for record in (baseline, candidate) for trace in record.all_traces.values() for site in trace.sites]

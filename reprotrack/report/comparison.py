@@ -24,6 +24,7 @@ from reprotrack.report.wording import (
     verdict_text,
 )
 from reprotrack.results.comparison import Comparison, Divergence, GrowthPoint, Resume, Suspect
+from reprotrack.schema.trace_format import SIDE
 
 __all__ = ["comparison_json", "comparison_text"]
 
@@ -116,7 +117,7 @@ def _divergence_lines(comparison: Comparison, first: Divergence) -> Iterator[str
         sizes.append(f"nearest measured: {place_text(nearest)}: {size_text(nearest)}")
     yield from labelled("First at", [place])
     yield from labelled("Size", sizes)
-    if comparison.steps_compared:
+    if first.trace != SIDE:
         yield from labelled("Growth", [_growth_text(comparison, first)])
     yield from _coverage_lines(comparison)
 

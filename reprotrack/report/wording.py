@@ -197,7 +197,7 @@ def spread_text(comparison: Comparison) -> str:
     if first and first.phase == "saved" and comparison.steps_differing:
         return f"{comparison.steps_differing:,} of {steps} compute or save something else"
     if not comparison.steps_differing:
-        return f"no difference in the {steps} that were compared"
+        return f"the training itself is equal ({steps})"
     return f"{comparison.steps_differing:,} of {steps} {'differs' if comparison.steps_differing == 1 else 'differ'}"
 
 

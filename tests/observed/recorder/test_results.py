@@ -59,7 +59,7 @@ def test_an_average_that_is_never_called(ending, device):
 )
 def test_weights_that_change_after_the_last_step(change, site):
     assert first_difference(lambda value: change(trained(), value) is None) == ("final", site)
-    assert "no difference in the 5 steps" in repr(reprotrack.compare("first", "second"))
+    assert "the training itself is equal (5 steps)" in repr(reprotrack.compare("first", "second"))
 
 
 def test_another_librarys_special_methods_on_module_still_run(monkeypatch):
