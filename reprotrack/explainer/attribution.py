@@ -66,8 +66,11 @@ class Attribution:
             for name, own in effects.items()
         )
 
-    def all_but(self, causes: tuple[Cause, ...]) -> tuple[Change, ...]:
+    def all_but(self, causes: tuple[Cause, ...], forward: SearchResult) -> tuple[Change, ...]:
+        """What the match did without. A fact that went back with the causes is untested, even if it looks harmless."""
         named = {change.id for cause in causes for change in (cause, *cause.effects)}
+        went_along = (name for name in self._differences if self._went_back(name, forward.knobs))
+        named.update(name for name in went_along if not self._went_back(name, NO_KNOBS))
         return tuple(change_of(item) for name, item in self._differences.items() if name not in named)
 
     def _is_read_because_of_another(self, name: str, forward: SearchResult) -> bool:

@@ -144,7 +144,7 @@ class Conclusion:
         return replace(
             self._answer("confirmed", summary),
             causes=causes,
-            cleared=self._attribution.all_but(causes),
+            cleared=self._attribution.all_but(causes, forward),
             noise=self._later_noise(),
             fix=tuple(fix),
             notes=tuple(notes),

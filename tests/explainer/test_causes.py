@@ -140,6 +140,19 @@ def test_the_search_path_is_the_cause_and_not_the_module_that_it_finds():
 
 
 @pytest.mark.slow
+def test_what_goes_back_with_the_cause_is_never_cleared():
+    script("import gain", "gain.VALUE")
+    for name, version in (("a", 1), ("b", 2)):
+        site = Path(name + "-env/site-packages")
+        write(site / "gain/__init__.py", f"VALUE = {version}\n")
+        write(site / f"gain-{version}.dist-info/METADATA", f"Name: gain\nVersion: {version}\n")
+        write(site / f"gain-{version}.dist-info/RECORD", "gain/__init__.py,,\n")
+        run(name, "--shown", str(version), env={"PYTHONPATH": site.absolute()})
+    found = explain()
+    assert (causes(found), ids(found.cleared)) == ({"env.PYTHONPATH"}, {"arg.shown"})
+
+
+@pytest.mark.slow
 def test_a_checkpoint_that_each_run_resumes_from_and_overwrites():
     resume = "start = float(open('last.txt').read()) if os.path.exists('last.txt') else 1"
     script(resume, "start", after="open('last.txt', 'w').write(str(total))")
