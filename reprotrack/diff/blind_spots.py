@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
+from reprotrack.facts.details import WrittenFiles
 from reprotrack.facts.hidden_text import are_comparable
 from reprotrack.facts.placeholders import PLACEHOLDER
 from reprotrack.facts.table import edition_of
@@ -35,7 +37,10 @@ def blind_spots(baseline: Record, candidate: Record) -> tuple[str, ...]:
     editions = edition_of(baseline.facts), edition_of(candidate.facts)
     older = [record.info.name for record in (baseline, candidate) if edition_of(record.facts) < max(editions)]
     late = [record.info.name for record in (baseline, candidate) if record.info.entry != "run"]
+    ours, theirs = (WrittenFiles.of(record.facts.get("files.written")) for record in (baseline, candidate))
+    leftovers = {*ours.missed} & {*theirs.found} | {*ours.found} & {*theirs.missed}
     phrases = (
+        ("the effect of {}, which one run found and the other did not", sorted(map(os.path.basename, leftovers))),
         ("the value of {}, hidden as a secret", ids(_is_hidden_value)),
         ("the parts of {} between the blocks that were hashed", names(_is_sampled)),
         ("what was hidden as a secret in {}", names(hides_text)),

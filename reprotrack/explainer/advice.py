@@ -5,9 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Sequence
 
-from reprotrack.results.comparison import Suspect
+from reprotrack.results.comparison import Comparison, Suspect
 from reprotrack.results.explanation import Change
 from reprotrack.schema.record import Record
+from reprotrack.text import first_few
 
 _MOST_PINS = 8
 _MOST_STEPS = 8
@@ -16,6 +17,14 @@ _MOST_STEPS = 8
 def not_tried(advice: str) -> str:
     """Marks advice that follows from the records, but that no trial carried out."""
     return f"{advice}   (not tried)"
+
+
+def unjudged_file_notes(comparison: Comparison, still: str = "") -> list[str]:
+    """What is cleared was cleared for the digests alone."""
+    names = [file.baseline for file in comparison.files if file.baseline and file.candidate and not file.is_result]
+    if not names:
+        return []
+    return [f"Written files {still}differ: {first_few(names)}. What is cleared may change them: --result tests that."]
 
 
 def pin_commands(changes: Iterable[Change | Suspect]) -> list[str]:

@@ -26,6 +26,7 @@ UNCONTROLLED = {
     "network": "the network",
     "fixed-entropy": "the system's entropy",
     "entropy-device": "the system's entropy",
+    "temporary-names": "the random names of temporary files",
     "fixed-clock": "the clock or its process id",
     "date": "the date",
     "ranks": "several processes",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
+import socket
 from dataclasses import replace
 
 from reprotrack.diff.blind_spots import blind_spots
-from reprotrack.explainer.advice import how_to_test, not_tried, pin_commands
+from reprotrack.diff.compare import compare_records
+from reprotrack.explainer.advice import how_to_test, not_tried, pin_commands, unjudged_file_notes
 from reprotrack.explainer.attribution import Attribution, untested
 from reprotrack.explainer.chance import uses_text
 from reprotrack.explainer.findings import Findings
@@ -16,9 +18,12 @@ from reprotrack.explainer.remedies import describe_noise, guess_at_noise, noise_
 from reprotrack.explainer.restarts import lost_state_text, restart_fix
 from reprotrack.explainer.search import NO_KNOBS, Knobs
 from reprotrack.explainer.unloaded import UnloadedWeights, unloaded_weights
+from reprotrack.observed.origins import shown_path
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Cause, Explanation, Noise, Outcome, Untested
 from reprotrack.results.trial import DEFAULT_BUDGET
+from reprotrack.text import first_few
+from reprotrack.trials.files import is_file_fact
 from reprotrack.trials.knob_set import KnobSet
 
 _MOST_DRIFT_NOTES = 10
@@ -99,8 +104,12 @@ class Conclusion:
         """Giving up the restart would be no fix for a run that has to restart."""
         if not self._needs_a_fresh_start(knobs):
             return [self._knob_set.knobs[name].fix for name in self._attribution.ordered(knobs)]
-        others = self._attribution.ordered(knobs - self._knobs_that_restart(knobs))
-        return [*(self._knob_set.knobs[name].fix for name in others), restart_fix(self._comparison)]
+        restarting = self._knobs_that_restart(knobs)
+        fixes = [self._knob_set.knobs[name].fix for name in self._attribution.ordered(knobs - restarting)]
+        # A checkpoint that merely lay there may have been picked up by accident.
+        for name in filter(is_file_fact, self._attribution.ordered(restarting)):
+            fixes.append(f"if it was not meant to resume: {self._knob_set.knobs[name].fix}")
+        return [*fixes, restart_fix(self._comparison)]
 
     def _needs_a_fresh_start(self, knobs: Knobs) -> bool:
         return self._findings.start_with(knobs) < self._findings.numbering.restart
@@ -132,7 +141,16 @@ class Conclusion:
         if not forward.acting:
             notes.append("The script crashes with only some of these set back, so they were tested as one change.")
         causes = self._attribution.causes(forward)
+        matching = self._findings.record_with(forward.knobs)
+        assert matching
+        if matching.reached_end:
+            notes += unjudged_file_notes(compare_records(self._knob_set.baseline, matching), "still ")
+        else:
+            notes += unjudged_file_notes(self._comparison)
         fix = self._fixes(forward.knobs)
+        if leftovers := self._knob_set.files.sought_leftovers(matching):
+            names = first_few(shown_path(path, self._knob_set.base.cwd) for path in leftovers)
+            fix.append(f"first move away {names}: the script looks for what an earlier run left there")
         fix += map(not_tried, pin_commands(effect for cause in causes for effect in cause.effects))
         if self._needs_a_fresh_start(forward.knobs):
             summary += f" {lost_state_text(self._comparison)}"
@@ -275,7 +293,10 @@ class Conclusion:
         fix = [f"export {name}=... (a secret that records do not hold)" for name in self._knob_set.missing_secrets]
         fix += pin_commands(findings.drift)
         host = self._knob_set.candidate.info.host
-        fix.append(f"run explain where the candidate ran ({host}), or record it again here")
+        if host == socket.gethostname():
+            fix.append("record the candidate again; see first whether it depends on what earlier runs left on disk")
+        else:
+            fix.append(f"run explain where the candidate ran ({host}), or record it again here")
         return replace(
             self._answer("not_reproduced", summary),
             remaining=self._all_remain("not tried"),

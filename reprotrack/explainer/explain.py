@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
+from reprotrack.explainer.advice import unjudged_file_notes
 from reprotrack.explainer.attribution import change_of, untested
 from reprotrack.explainer.conclusion import Conclusion
 from reprotrack.explainer.restarts import in_order_of_trial
@@ -61,7 +62,8 @@ def _without_trials(baseline: Record, candidate: Record, comparison: Comparison,
     names = baseline.info.name, candidate.info.name
     if comparison.verdict == "identical":
         summary = "Every digest is equal, so there is nothing to explain."
-        return Explanation("identical", summary, *names, cleared=tuple(map(change_of, comparison.folded)))
+        cleared, notes = tuple(map(change_of, comparison.folded)), tuple(unjudged_file_notes(comparison))
+        return Explanation("identical", summary, *names, cleared=cleared, notes=notes)
     if comparison.resume and not comparison.first_divergence:
         summary = (
             f"The candidate restarted from a checkpoint, and there is no divergence to explain: {comparison.reason}."

@@ -139,7 +139,8 @@ def _place_text(noise: Disagreement, remedy: str, cwd: str) -> str:
     if remedy == "fixed-seeds":
         places = list(noise.changing_seeds)
     if not places:
-        return ""
+        has_workers = any(sighting.source == "processes" for sighting in noise.sightings[1])
+        return ", in every process" if has_workers and remedy in ("seed-torch", "seed-numpy", "seed-python") else ""
     return f" at {first_few([shown_path(place, cwd) for place in places])}"
 
 

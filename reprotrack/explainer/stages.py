@@ -394,7 +394,8 @@ class Explainer:
         findings, names = self._findings, ", ".join(sorted(remedies))
         filled = oracle.rests_on_filled_memory(remedies)
         repeats = _DRAWS_FOR_A_SURPRISE if filled else 0  # the trial without the fill may have differed by chance
-        if self._uncontrolled() and not kernel_seen:
+        is_a_guess = not remedies <= {sighting.source for sighting in self._runner.sightings}
+        if (is_a_guess or self._uncontrolled()) and not kernel_seen:
             repeats = REPEATS_OF_ONE_SET_UP
         if not oracle.holds_in_repeats(remedies, repeats):
             findings.notes.append(f"Two reruns agreed with {names}, but a further one did not.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from reprotrack.errors import swallowed
 from reprotrack.schema.facts import Fact
@@ -91,14 +91,18 @@ class Listing:
 class WrittenFiles:
     """The detail of `files.written`."""
 
-    paths: Sequence[str]  # absolute
+    paths: Sequence[str]  # absolute, like the rest
+    folders: Sequence[str] = ()  # that the run made
+    # Of the paths, those that it asked about before it wrote them:
+    missed: Sequence[str] = ()
+    found: Sequence[str] = ()
 
     def as_detail(self) -> dict[str, str]:
-        return {"paths": json.dumps(self.paths)}
+        return {key: json.dumps(paths) for key, paths in vars(self).items() if paths}
 
     @classmethod
     def of(cls, fact: Fact | None) -> WrittenFiles:
-        return cls(_paths_in(fact.detail if fact else {}, "paths"))
+        return cls(*(_paths_in(fact.detail if fact else {}, field.name) for field in fields(cls)))
 
 
 def _list_in(detail: Mapping[str, str], key: str) -> list | None:

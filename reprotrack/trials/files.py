@@ -6,11 +6,12 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from reprotrack.errors import swallowing
 from reprotrack.facts.details import WrittenFiles
 from reprotrack.facts.hidden_text import tag_of, tags_differ, whole_copy
 from reprotrack.facts.restore import restore_file
@@ -154,7 +155,7 @@ class TrialFiles:
         return named
 
     def _place_candidates_files(self) -> Placement:
-        """What it read is put back. What else either run wrote is hidden, lest a trial resume from it."""
+        """What it read is put back. What else either run left is hidden, lest a trial resume from it."""
         placement: Placement = dict.fromkeys(self._outputs(self._baseline) + self._outputs(self._candidate), HIDDEN)
         facts = self._candidate.facts
         for fact in facts.values():
@@ -169,7 +170,33 @@ class TrialFiles:
         for fact in self._baseline.facts.values():
             if "shipped" in fact.detail and fact.id not in facts and self._is_of_the_installed_release(fact):
                 placement.update(self._as_shipped(fact) or {})
-        return placement
+        found = WrittenFiles.of(facts.get("files.written")).found
+        for path in self._here(self._candidate, found):
+            if placement.get(path) == HIDDEN:  # a marker acts by being there
+                placement[path] = None
+        return placement | dict.fromkeys(self._emptied_folders(placement), HIDDEN)
+
+    def _emptied_folders(self, placement: Placement) -> list[str]:
+        """Those that a run made, and in which a trial would see nothing. A script may go by their being there."""
+        hidden = {path for path, substitute in placement.items() if substitute == HIDDEN}
+        inputs = [
+            self.path(name) for run in (self._baseline, self._candidate) for name in run.facts if is_file_fact(name)
+        ]
+        folders = []
+        for folder in sorted({*self._folders(self._baseline), *self._folders(self._candidate)}, reverse=True):
+            with swallowing(OSError):
+                holds_an_input = any(path.startswith(folder + os.sep) for path in inputs)
+                if not holds_an_input and hidden.issuperset(os.path.join(folder, name) for name in os.listdir(folder)):
+                    hidden.add(folder)
+                    folders.append(folder)
+        return folders
+
+    def sought_leftovers(self, trial: Record) -> list[str]:
+        """The files that a trial looked for and did not find only because they were hidden from it."""
+        missed = []
+        for run in (trial, self._candidate):  # a trial that was stopped has not written them all
+            missed += self._here(run, WrittenFiles.of(run.facts.get("files.written")).missed)
+        return [path for path in missed if self.of_candidate.get(path) == HIDDEN]
 
     def _is_of_the_installed_release(self, edit: Fact) -> bool:
         """After an upgrade, the file that the baseline's release shipped is not the candidate's."""
@@ -180,16 +207,23 @@ class TrialFiles:
         return any(shipped.checksum == edit.detail["shipped"] for shipped in SitePackages(site).shipped(name))
 
     def _hidden_outputs_of_baseline(self) -> list[str]:
-        candidates = set(self._outputs(self._candidate))
-        own = [path for path in self._outputs(self._baseline) if path not in candidates]
+        candidates = {*self._outputs(self._candidate), *self._folders(self._candidate)}
+        own = [path for path in self._outputs(self._baseline) + self._folders(self._baseline) if path not in candidates]
         return [path for path in own if self.of_candidate.get(path) == HIDDEN]
 
     def _outputs(self, record: Record) -> list[str]:
-        """Those that are still there, as paths in the trial's folder."""
-        inside = record.info.cwd.rstrip("/") + "/"
-        written = WrittenFiles.of(record.facts.get("files.written")).paths
-        paths = [self.resolve(path.removeprefix(inside)) for path in written]
+        """Those that are still there."""
+        paths = self._here(record, WrittenFiles.of(record.facts.get("files.written")).paths)
         return [path for path in paths if os.path.isfile(path) and not path.startswith("/dev/")]
+
+    def _folders(self, record: Record) -> list[str]:
+        paths = self._here(record, WrittenFiles.of(record.facts.get("files.written")).folders)
+        return [path for path in paths if os.path.isdir(path) and not path.startswith("/dev/")]
+
+    def _here(self, record: Record, paths: Iterable[str]) -> list[str]:
+        """A run's paths, as paths in the trial's folder."""
+        inside = record.info.cwd.rstrip("/") + "/"
+        return [self.resolve(path.removeprefix(inside)) for path in paths]
 
     def _version(self, record: Record, fact: Fact) -> Placement | None:
         """How a trial gets the file as this run had it; None if it cannot."""

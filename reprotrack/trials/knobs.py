@@ -85,6 +85,8 @@ def argument_knob(
     if words == _typed(new):
         words = [word for word in changed if word not in command]
     fix = f"pass {shlex.join(words)}" if words else f"leave out {shlex.join(_typed(new))}"
+    if words and _typed(new) and fact_id.removeprefix("arg.").isdecimal():
+        fix += f" in place of {shlex.join(_typed(new))}, as argument {fact_id.removeprefix('arg.')}"
     return Knob(Depth.FORCED if echo else Depth.ROOT, turn, fix, reads_back)
 
 

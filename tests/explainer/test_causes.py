@@ -362,3 +362,43 @@ def test_a_url_with_a_password_comes_from_this_shell_and_no_operator_is_sought_w
     assert causes(found) == {"arg.rate"}
     assert not any(name in str(shown) for name in ("planted", *url))
     assert "operator" not in story(found)
+
+
+def test_the_fix_moves_away_a_cache_that_trials_did_not_see_and_a_note_names_unjudged_files():
+    cache = "if not os.path.exists('cache.txt'): open('cache.txt', 'w').write(args.rate)"
+    script(cache, "float(open('cache.txt').read())", after="open('shown.txt', 'w').write(args.shown)")
+    run("a")
+    os.remove("cache.txt")
+    run("b", "--rate", "2", "--shown", "2")
+    found = explain()
+    assert causes(found) == {"arg.rate"}
+    assert found.fix[1].startswith("first move away cache.txt:")
+    assert any(note.startswith("Written files differ: cache.txt, shown.txt.") for note in found.notes), story(found)
+
+
+@pytest.mark.slow
+def test_a_folder_that_the_baseline_made_does_not_clear_the_option_that_names_it():
+    script("is_new = not os.path.isdir(args.data)\nos.makedirs(args.data, exist_ok=True)", "is_new")
+    os.mkdir("used")
+    run("a", "--data", "fresh")
+    run("b", "--data", "used")
+    assert causes(explain()) == {"arg.data"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setup", "says"),
+    [
+        ("state = os.path.exists('done.flag')\nopen('done.flag', 'w').close()", "the effect of done.flag"),
+        (
+            "os.makedirs('runs', exist_ok=True)\nstate = len(os.listdir('runs'))\nos.mkdir(f'runs/{state}')",
+            "repeats itself",
+        ),
+    ],
+)
+def test_what_the_first_run_left_is_neither_noise_nor_a_lost_record(setup, says):
+    script(setup, "state")
+    run("a")
+    run("b", "--shown", "2")
+    found = explain()
+    assert found.outcome == "unexplained" and says in story(found), story(found)

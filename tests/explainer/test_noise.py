@@ -100,3 +100,10 @@ def test_a_cause_in_a_script_that_starts_a_thread_is_repeated():
     run("b", "--rate", "2")
     found = explain()
     assert (causes(found), found.trials) == ({"arg.rate"}, 13), story(found)
+
+
+@pytest.mark.slow
+def test_the_names_of_temporary_files_give_neither_a_cause_nor_a_remedy():
+    script("import tempfile\nwith tempfile.TemporaryDirectory() as folder: coin = ord(folder[-1]) % 4", "coin")
+    found = explain("a", differing_pair("--shown", "2"))
+    assert found.outcome != "confirmed" and not (found.noise and found.noise.remedies), story(found)

@@ -147,7 +147,7 @@ class FactCollector:
 
     def _file_facts(self, folder: Path, cwd: str, hydra: HydraJob | None, modules: Mapping[str, str]) -> list[Fact]:
         files = self._watchers.files
-        counts = (len(files.read), len(files.counted), len(files.written), len(files.listed))
+        counts = (len(files.read), len(files.counted), len(files.written), len(files.made), len(files.listed))
         chosen = hydra.chosen_files if hydra else set()
         checkouts = [cwd]
         script = modules.get("__main__")

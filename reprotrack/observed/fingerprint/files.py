@@ -40,6 +40,7 @@ class FileFacts:
         self.variables_named: set[str] = set()  # in the sources
         self.reads_stdin = False  # as the sources suggest
         self._watcher = watcher
+        self._lookups = lookups
         self._looked_up = LookedUpFiles(lookups, watcher)
         self._unopened: dict[str, list[Fact]] = {}  # by path
 
@@ -61,7 +62,7 @@ class FileFacts:
                 snapshot.content = None
         counted = dict(self._watcher.counted)
         written = [path for path in list(self._watcher.written) if not path.startswith((ours, "/dev/null"))]
-        facts = self._marked(chosen, counted) + self._listing_facts(counted, cwd) + _written_facts(written, cwd)
+        facts = self._marked(chosen, counted) + self._listing_facts(counted, cwd) + self._written_facts(written, cwd)
         for path in self.by_path:
             facts += _time_facts(self._watcher.read[path], cwd)
         if counted:
@@ -76,6 +77,16 @@ class FileFacts:
                 fact = _file_fact(snapshot, folder, cwd, opened=False)
                 self._unopened[path] = [fact, *_time_facts(snapshot, cwd)]
         return [fact for path in paths for fact in self._unopened.get(path, ())]
+
+    def _written_facts(self, written: list[str], cwd: str) -> list[Fact]:
+        paths = [path for path in written[:_MOST_WRITTEN] if os.path.isfile(path)]
+        folders = [path for path in list(self._watcher.made) if os.path.isdir(path)]
+        if not paths and not folders:
+            return []
+        missed = [path for path in paths if path in self._watcher.missed]
+        found = [path for path in paths if path in self._lookups.files and path not in missed]
+        value = _first_few([shown_path(path, cwd) for path in paths or folders], 10)
+        return [Fact("files.written", "data", value, detail=WrittenFiles(paths, folders, missed, found).as_detail())]
 
     def _data_paths(self) -> list[str]:
         return [path for path, fact in self.by_path.items() if fact.category == "data"]
@@ -152,14 +163,6 @@ def _time_facts(snapshot: Snapshot, cwd: str) -> list[Fact]:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(snapshot.modified))
     milliseconds = int(snapshot.modified % 1 * 1000)
     return [Fact(f"modified.{shown_path(snapshot.path, cwd)}", "data", f"{when}.{milliseconds:03} UTC")]
-
-
-def _written_facts(written: list[str], cwd: str) -> list[Fact]:
-    paths = [path for path in written[:_MOST_WRITTEN] if os.path.isfile(path)]
-    if not paths:
-        return []
-    value = _first_few([shown_path(path, cwd) for path in paths], 10)
-    return [Fact("files.written", "data", value, detail=WrittenFiles(paths).as_detail())]
 
 
 def _first_few(names: list[str], count: int) -> str:

@@ -23,6 +23,7 @@ _AUDIT_EVENTS = {
     "threads": ("_thread.start_new_thread", "_thread.start_joinable_thread"),
     "processes": ("os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"),
     "network": ("socket.connect",),
+    "temporary-names": ("tempfile.mkstemp", "tempfile.mkdtemp"),
 }
 _ENTROPY_DEVICES = ("/dev/urandom", "/dev/random")
 

@@ -26,6 +26,8 @@ MOST_OF_A_SUFFIX = 128  # so that a folder of images leaves room for the checkpo
 MOST_COUNTED = 20_000
 MOST_WRITTEN = 20_000
 MOST_INSTALLED = 1_000
+MOST_FOLDERS = 256  # that the run makes
+MOST_MISSED = 256
 MOST_LISTINGS = 64
 MOST_LISTED_NAMES = 2_000
 
@@ -73,6 +75,8 @@ class FileWatcher:
         self.read: dict[str, Snapshot] = {}
         self.counted: dict[str, int] = {}  # path: size, for the inputs past the limits
         self.written: dict[str, None] = {}  # an ordered set
+        self.made: dict[str, None] = {}  # an ordered set of folders
+        self.missed: set[str] = set()  # files that the script looked for in vain
         self.listed: dict[str, list[str]] = {}  # folder: its entries, in the order of the file system
         self.installed: dict[str, None] = {}  # an ordered set of the packages' data files that were read
         self.ignoring = _Ignoring()
@@ -86,6 +90,7 @@ class FileWatcher:
         patches.listen("os.rename", self._on_rename)
         patches.listen("os.link", self._on_link)
         patches.listen("os.symlink", self._on_link)
+        patches.listen("os.mkdir", self._on_make_folder)
         patches.listen("os.remove", self._on_remove)
         patches.listen("os.listdir", self._on_list)
         patches.listen("os.scandir", self._on_list)
@@ -134,6 +139,18 @@ class FileWatcher:
                 self._add_output(path)
 
         self.if_users(link, add)
+
+    def _on_make_folder(self, path: object, *_: object) -> None:
+        def add(folder: str) -> None:
+            if not os.path.lexists(folder) and origin(folder + os.sep) == "user":
+                self.made[folder] = None
+
+        if len(self.made) < MOST_FOLDERS:
+            self.if_users(path, add)
+
+    def on_missed(self, path: object) -> None:
+        if len(self.missed) < MOST_MISSED:
+            self.if_users(path, self.missed.add)
 
     def _on_remove(self, path: object, *_: object) -> None:
         self.if_users(path, self._settle)
@@ -194,7 +211,8 @@ class FileWatcher:
             if stat.S_ISREG(status.st_mode):
                 self._snapshot_or_count(path, status, source=source or path.endswith(".py"))
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return  # the script's own attempt is about to fail in the same way
+            if len(self.missed) < MOST_MISSED:  # the script's own attempt is about to fail in the same way
+                self.missed.add(path)
         except OSError as error:
             swallowed(error)
 

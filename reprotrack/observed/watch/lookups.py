@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import stat
 
+from reprotrack.observed.patching import drop_own_frame, notify
 from reprotrack.observed.watch.files import suffix_of
 
 FORWARDS_CALLS = True  # see origins.py
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from reprotrack.observed.watch.deferred import DeferredPatches
     from reprotrack.observed.watch.files import FileWatcher
 
@@ -43,10 +46,21 @@ class LookupWatcher:
     def _watch_stat(self) -> None:
         """It raises no audit event. `os.path` and `pathlib` call it; the import system does not."""
         original = os.stat
-        self._patches.observe(os, "stat", after=self._after_stat)
+        self._patches.intercept(os, "stat", self._stat)
         for name in _ABILITIES:
             if original in getattr(os, name):
                 getattr(os, name).add(os.stat)
+
+    def _stat(self, original: Callable[..., os.stat_result], /, *args: object, **kwargs: object) -> os.stat_result:
+        try:
+            status = original(*args, **kwargs)
+        except BaseException as error:
+            if isinstance(error, FileNotFoundError):
+                notify(self._watcher.on_missed, (error.filename,), {})
+            drop_own_frame(error)
+            raise
+        notify(self._after_stat, (status, *args), kwargs)
+        return status
 
     def _after_stat(self, status: os.stat_result, path: object, *, dir_fd: int | None = None, **_: object) -> None:
         if not stat.S_ISREG(status.st_mode) or dir_fd is not None or not isinstance(path, str | os.PathLike):
