@@ -306,3 +306,18 @@ def test_a_nested_block_adds_to_the_outer_record():
         reprotrack.watch("outer", 1)
 
     assert labels(recorded(work), 0, "watch") == ["inner", "outer"]
+
+
+def test_a_difference_that_begins_between_two_modules_is_placed_there():
+    class Attention(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale, self.values, self.out = scale, nn.Linear(2, 2), nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.out(self.values(x) * self.scale)
+
+    for name, scale in (("a", 1), ("b", 2)):
+        recorded(lambda scale=scale: Attention(scale)(torch.ones(2)), name)
+    said = "out   (its input differed already, so it began in the code between values and out)"
+    assert said in repr(reprotrack.compare("a", "b"))
