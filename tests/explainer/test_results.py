@@ -29,7 +29,10 @@ def test_a_second_cause_in_the_results_is_not_cleared():
     found = explain(budget=Budget(steps=3))
     assert (causes(found), found.notes) == (
         {"arg.rate"},
-        ("What is cleared was tested up to step 2. It may still act later.",),
+        (
+            "Written files differ: 1.npy. What is cleared may change them: --result tests that.",
+            "What is cleared was tested up to step 2. It may still act later.",
+        ),
     )
 
 

@@ -16,7 +16,7 @@ from reprotrack.observed.recorder.digest_bag import Digested
 from reprotrack.observed.recorder.loose_digests import LooseDigester
 from reprotrack.observed.recorder.side_work import joint_digest
 from reprotrack.observed.recorder.watched_values import WatchedBytes
-from reprotrack.observed.recorder.written_files import OPEN_FILES, WrittenFiles
+from reprotrack.observed.recorder.written_files import OPEN_FILES, FileHasher
 from reprotrack.observed.torch.digester import dtype_name
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Form, Site
@@ -45,7 +45,7 @@ class SavedFiles:
         self._digester = digester
         self._cwd = cwd
         self._labels: set[str] = set()
-        self._files = WrittenFiles()
+        self._files = FileHasher()
 
     def take_apart(self, writer: str, value: object, file: object, step: int) -> Save:
         finder = ValueFinder(value, modules=True)

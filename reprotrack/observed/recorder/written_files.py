@@ -21,7 +21,7 @@ _GLIMPSES = 32
 _GLIMPSE_BYTES = 32 << 10
 
 
-class WrittenFiles:
+class FileHasher:
     """A save is recognised in a file by its stamp, which outlasts a rename. It may also have been copied, or have gone
     through a buffer, as Lightning's checkpoints do. Then a glimpse of its bytes tells, unless two saves look alike.
     """
