@@ -70,6 +70,7 @@ class Digester:
         self.seen_in_added: set[tuple[str, str]] = set()  # the same, at the sites that format 1 lacks
         self.gpus: list[int] = []  # those that tensors were on
         self.has_torch = False
+        self.listener: Callable[[Tapped], None] | None = None  # a trial's; it sees values before they are digested
         self._whole_limit = whole_limit
         self._tell = tell
         self._launchers: dict[int, DigestLauncher | None] = {}  # None where the kernels cannot be used
@@ -86,6 +87,9 @@ class Digester:
 
         It is one long loop because a call for each tensor would cost as much as hashing a small one.
         """
+        if self.listener is not None:
+            tensors = list(tensors)
+            self.listener(tensors)
         plain_types = self._plain_types
         launcher = None
         launchers_gpu = -1
@@ -135,6 +139,8 @@ class Digester:
 
     def digest_buffer(self, tap: Tap, form: Form, data: memoryview, keep: bool, out: Entries) -> None:
         """For row-major bytes that come from no torch tensor."""
+        if self.listener is not None:
+            self.listener([(tap, (form, data))])
         plan = tap.plan(form, len(data) // max(1, form.numel), self._whole_limit)
         self._note_seen(tap, "cpu", form)
         out += _host_entry(plan, data, self._take_room(plan, keep))
