@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Literal
+
+# values: exact. sketch: an estimate for this tensor. phase: one for all that differ in its phase, as one tensor.
+# sample: exact for the sampled values, which may miss the larger part of the error.
+ErrorSource = Literal["values", "sketch", "phase", "sample"]
 
 
 @dataclass(frozen=True)
@@ -32,3 +38,20 @@ class Difference:
     nans: int  # NaN on both sides
     beyond: int | None = None  # values outside the tolerance, if one was given
     histogram: tuple[int, ...] = ()  # [k] counts differing values whose distance has k bits: 0, 1, 2-3, 4-7...
+
+
+@dataclass(frozen=True)
+class L2Error:
+    """|a - b| and |a| in the L2 norm, where a is the baseline's. Both are NaN if a NaN or an infinity spoils them."""
+
+    error: float
+    norm: float
+    source: ErrorSource
+    tensors: int = 1
+    at_most: bool = False  # the error is too small for the sketches to show, and this is a bound
+
+    @property
+    def relative(self) -> float:
+        if self.norm:
+            return self.error / self.norm
+        return math.inf if self.error else 0.0

@@ -6,6 +6,7 @@ hashed with XXH3-64. The digest is the XXH3-64 of the leaf hashes (big-endian), 
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -38,3 +39,8 @@ def leaf_hashes(data: bytes | memoryview) -> bytes:
 
 def digest_bytes(data: bytes | memoryview, dtype: str, shape: Sequence[int]) -> int:
     return xxh3_64_intdigest(leaf_hashes(data), form_seed(dtype, shape))
+
+
+def joint_digest(digests: Sequence[int]) -> int:
+    """Of several tensors, in this order."""
+    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))

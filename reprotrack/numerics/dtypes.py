@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import cache
 from typing import Literal, NamedTuple
 
 
@@ -18,6 +20,11 @@ class Dtype(NamedTuple):
     @property
     def itemsize(self) -> int:
         return self.size * self.components
+
+    @property
+    def rounding(self) -> float:
+        """The largest relative error of rounding a number to this dtype. Integers have none."""
+        return 2.0 ** -(self.mantissa + 1) if self.kind == "float" else 0.0
 
 
 DTYPES: dict[str, Dtype] = {
@@ -44,3 +51,22 @@ def have_distance(baseline: str, candidate: str) -> bool:
     if baseline not in DTYPES or candidate not in DTYPES:
         return False
     return DTYPES[baseline].components == DTYPES[candidate].components
+
+
+@cache
+def byte_values(dtype: Dtype) -> tuple[float, ...]:
+    """The value of each of an 8-bit float's 256 patterns."""
+    return tuple(_byte_value(dtype, code) for code in range(256))
+
+
+def _byte_value(dtype: Dtype, code: int) -> float:
+    if dtype.special == "unsigned":
+        return math.nan if code == 255 else 2.0 ** (code - dtype.bias)
+    if (dtype.special == "fn" and code & 127 == 127) or (dtype.special == "fnuz" and code == 128):
+        return math.nan
+    exponent, fraction = divmod(code & 127, 1 << dtype.mantissa)
+    if dtype.special == "ieee" and exponent == 127 >> dtype.mantissa:
+        magnitude = math.nan if fraction else math.inf
+    else:
+        magnitude = math.ldexp((exponent > 0) + fraction / (1 << dtype.mantissa), max(exponent, 1) - dtype.bias)
+    return -magnitude if code & 128 else magnitude

@@ -6,13 +6,13 @@ their bits, so it also works for the dtypes that numpy lacks, such as bfloat16.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from reprotrack.numerics.difference import Difference, Tolerance
-from reprotrack.numerics.dtypes import DTYPES, Dtype
+from reprotrack.numerics.dtypes import DTYPES, byte_values
 
 Buffer = bytes | bytearray | memoryview | np.ndarray
 
@@ -29,43 +29,36 @@ def _bits_of(data: Buffer, dtype: str) -> np.ndarray:
     return np.ascontiguousarray(data).reshape(-1).view(f"u{DTYPES[dtype].size}")
 
 
-@cache
-def _byte_values(dtype: Dtype) -> np.ndarray:
-    """The value of each of an 8-bit float's 256 patterns."""
-    codes = np.arange(256)
-    if dtype.special == "unsigned":
-        return np.where(codes == 255, np.nan, np.ldexp(1.0, codes - dtype.bias))
-    exponent, fraction = np.divmod(codes & 127, 1 << dtype.mantissa)
-    is_normal = exponent > 0
-    values = np.ldexp(is_normal + fraction / (1 << dtype.mantissa), np.maximum(exponent, 1) - dtype.bias)
-    if dtype.special == "ieee":
-        values = np.where(exponent == exponent.max(), np.where(fraction, np.nan, np.inf), values)
-    elif dtype.special == "fn":
-        values[codes & 127 == 127] = np.nan
-    else:
-        values[128] = np.nan
-    return np.where(codes & 128, -values, values)
-
-
 def to_float64(data: Buffer, dtype: str) -> np.ndarray:
     """A flat array, with two values for each complex element."""
     spec = DTYPES[dtype]
     bits = _bits_of(data, dtype)
     if spec.kind == "float" and spec.size == 1:
-        return _byte_values(spec)[bits]
+        return np.array(byte_values(spec))[bits]
     with np.errstate(invalid="ignore"):  # signalling NaNs
         if dtype == "bfloat16":
             return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
         return bits.view(f"{spec.kind}{8 * spec.size}").astype(np.float64)
 
 
+def float64_pieces(data: Buffer, dtype: str) -> Iterator[np.ndarray]:
+    bits = _bits_of(data, dtype)
+    return (to_float64(bits[start : start + _PIECE], dtype) for start in range(0, len(bits), _PIECE))
+
+
+def narrowed(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Gives float64 values back the bits that they had as floats of 16 bits or more."""
+    with np.errstate(all="ignore"):
+        if dtype == "bfloat16":
+            return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+        return values.astype(dtype)
+
+
 def holds_nan(data: Buffer, dtype: str) -> bool:
     """False for any dtype that is not a float of DTYPES."""
     if dtype not in DTYPES or DTYPES[dtype].kind != "float":
         return False
-    bits = _bits_of(data, dtype)
-    pieces = (bits[start : start + _PIECE] for start in range(0, len(bits), _PIECE))
-    return any(np.isnan(to_float64(piece, dtype)).any() for piece in pieces)
+    return any(np.isnan(piece).any() for piece in float64_pieces(data, dtype))
 
 
 def _places(data: Buffer, dtype: str) -> np.ndarray:

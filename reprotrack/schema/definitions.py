@@ -21,6 +21,7 @@ class _Additions(msgspec.Struct):
     forms: list[Form] = []
     slots: list[tuple[int, int]] = []  # the numbers of a site and a form
     layouts: list[list[tuple[int, int]]] = []  # ranges of slots: the first, and how many
+    blocks: list[tuple[int, int]] = []  # the number of a layout, and the words in a block of its sketches
     segments: list[Segment] = []
     notes: list[Note] = []
     end: bool = False
@@ -34,6 +35,7 @@ class Definitions:
         self.segments: list[Segment] = []
         self.notes: list[Note] = []
         self.layout_sizes = array("q")
+        self.block_sizes = array("q")  # of each layout, in words
         self.ended = False
         self._forms: list[Form] = []
         # Flat arrays, since a run with ever-new shapes defines millions of slots.
@@ -50,6 +52,10 @@ class Definitions:
         self._add_slots(new.slots)
         for ranges in new.layouts:
             self._add_layout(ranges)
+        for layout, words in new.blocks:
+            if not (0 <= layout < len(self.block_sizes) and 0 < words <= limits.CHUNK_BYTES):
+                raise ValueError("it has an impossible block of sketches")
+            self.block_sizes[layout] = words
         self.segments += new.segments
         self.notes += new.notes
         self.ended = new.end
@@ -101,3 +107,4 @@ class Definitions:
             raise ValueError("it has an impossible layout")
         self._layouts.append(array("I", chain.from_iterable(ranges)))
         self.layout_sizes.append(size)
+        self.block_sizes.append(0)

@@ -1,8 +1,8 @@
-"""Reads the kept tensors of one trace. They lie in numbered files, the segments, in the order they were taken."""
+"""Reads one trace's kept tensors and their own sketches. They lie in numbered files, the segments, in order."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,14 @@ from xxhash import xxh3_64_hexdigest
 from reprotrack.errors import DamagedRecord
 from reprotrack.schema import limits
 from reprotrack.schema.sealed import read_limited
+from reprotrack.schema.sketch_block import SKETCH_BYTES
 from reprotrack.schema.trace_format import segment_path
+
+_NO_ARRAY = {"data": b""}
 
 
 class Segment(NamedTuple):
-    first: int  # the positions, in the trace, of the first and last tensor in it
+    first: int  # the positions, in the trace, of the first and last tensor or sketch in it
     last: int
     checksum: str
 
@@ -27,6 +30,8 @@ class _LoadedSegment(NamedTuple):
     positions: np.ndarray  # of its tensors, ascending
     bounds: np.ndarray  # tensor n is data[bounds[n] : bounds[n + 1]]
     data: bytes
+    sketch_positions: np.ndarray  # ascending
+    sketches: bytes
 
 
 class Segments:
@@ -45,16 +50,39 @@ class Segments:
 
     def get(self, position: int) -> bytes | None:
         """The bytes that were kept for the digest at this position, if any."""
+        segment = self._around(position)
+        if segment is None or (index := _index_of(segment.positions, position)) is None:
+            return None
+        return bytes(segment.data[segment.bounds[index] : segment.bounds[index + 1]])
+
+    def sketch(self, position: int) -> np.ndarray | None:
+        """The tensor's own sketch, if it has one."""
+        segment = self._around(position)
+        if segment is None or (index := _index_of(segment.sketch_positions, position)) is None:
+            return None
+        return np.frombuffer(segment.sketches[SKETCH_BYTES * index : SKETCH_BYTES * (index + 1)], "<f8")
+
+    def have_bytes(self, positions: np.ndarray) -> np.ndarray:
+        """Whether bytes were kept at each of these positions, which ascend."""
+        found = np.zeros(len(positions), bool)
+        if len(positions):
+            first = bisect_left(self._defined, positions[0], key=lambda segment: segment.last)
+            end = bisect_right(self._defined, positions[-1], key=lambda segment: segment.first)
+            for number in range(first, end):
+                kept = self._segment(number).positions
+                found |= kept.searchsorted(positions) < kept.searchsorted(positions, side="right")
+        return found
+
+    def _around(self, position: int) -> _LoadedSegment | None:
         number = bisect_right(self._defined, position, key=lambda segment: segment.first) - 1
         if number < 0 or position > self._defined[number].last:
             return None
+        return self._segment(number)
+
+    def _segment(self, number: int) -> _LoadedSegment:
         if self._loaded is None or self._loaded.number != number:
             self._loaded = self._load(number)
-        _, positions, bounds, data = self._loaded
-        index = int(positions.searchsorted(position))
-        if index == len(positions) or positions[index] != position:
-            return None
-        return bytes(data[bounds[index] : bounds[index + 1]])
+        return self._loaded
 
     def _verified_content(self, number: int) -> bytes:
         path = segment_path(self._folder, self._key, number)
@@ -70,9 +98,19 @@ class Segments:
             positions = np.frombuffer(arrays["position"]["data"], "<i8")
             sizes = np.frombuffer(arrays["size"]["data"], "<i8")
             data = arrays["data"]["data"]
+            sketch_positions = np.frombuffer(arrays.get("sketch_position", _NO_ARRAY)["data"], "<i8")
+            sketches = arrays.get("sketch", _NO_ARRAY)["data"]
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise DamagedRecord(path, f"it does not hold kept tensors ({error})") from None
         possible = ((sizes >= 0) & (sizes <= len(data))).all()  # so that their sum cannot overflow
         if len(sizes) != len(positions) or not possible or sizes.sum() != len(data):
             raise DamagedRecord(path, "its index does not match its data")
-        return _LoadedSegment(number, positions, np.concatenate(([0], np.cumsum(sizes))), data)
+        if len(sketches) != SKETCH_BYTES * len(sketch_positions):
+            raise DamagedRecord(path, "its index does not match its sketches")
+        bounds = np.concatenate(([0], np.cumsum(sizes)))
+        return _LoadedSegment(number, positions, bounds, data, sketch_positions, sketches)
+
+
+def _index_of(positions: np.ndarray, position: int) -> int | None:
+    index = int(positions.searchsorted(position))
+    return index if index < len(positions) and positions[index] == position else None

@@ -22,6 +22,7 @@ from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import FORMAT, open_regular
 from reprotrack.schema.segments import Segments
 from reprotrack.schema.sites import RESULT_PHASES, Form, Identity, Site
+from reprotrack.schema.sketch_block import BlockLayout
 from reprotrack.schema.trace_format import (
     CHECKSUM,
     CHUNK,
@@ -32,6 +33,7 @@ from reprotrack.schema.trace_format import (
     HEADER,
     MAGIC,
     ROW,
+    SKETCHED,
     split_key,
     trace_path,
 )
@@ -85,6 +87,7 @@ class Trace:
         self._chunks = _ChunkReader(HEADER.pack(MAGIC, format, bytes.fromhex(run_id)), self._definitions)
         self.segments = Segments(folder, key, self._definitions.segments)
         self.layout = lru_cache(maxsize=64)(self._definitions.layout)
+        self._block_layout = lru_cache(maxsize=64)(lambda number: BlockLayout(self.layout(number)))
         self.refresh()
 
     def refresh(self) -> None:
@@ -93,7 +96,7 @@ class Trace:
             try:
                 self._chunks.read_on(file)
                 rows = np.frombuffer(self._chunks.rows, _ROW)
-                self._index = _index_rows(rows, self._chunks.extents, self._definitions.layout_sizes)
+                self._index = _index_rows(rows, self._chunks.extents, self._definitions)
             except ValueError as error:
                 raise DamagedRecord(self.path, str(error)) from None
         self.steps = _sum_up_steps(rows, self._index)
@@ -178,6 +181,19 @@ class Trace:
                 data += self._read_digests(file, offset, positions[row + 1] - positions[row])
         return np.frombuffer(data, "<u8"), positions[0]
 
+    def sketch_blocks(self, step: int) -> Iterator[tuple[int, BlockLayout, bytes]]:
+        """For each of a step's rows: the place of its first digest in the step, and its block, which may be empty."""
+        index = self._index
+        first, end = index.first_rows[step : step + 2].tolist()
+        with open_regular(self.path) as file:
+            for row in range(first, end):
+                layout = self._block_layout(int(index.layouts[row]))
+                start = int(index.offsets[row] + DIGEST_BYTES * (index.positions[row + 1] - index.positions[row]))
+                block = self._read_digests(file, start, int(index.block_sizes[row]))
+                if block and len(block) != layout.size:
+                    raise DamagedRecord(self.path, f"the sketches of step {step} do not fit its sites")
+                yield int(index.positions[row] - index.positions[first]), layout, block
+
     def steps_holding(self, digest: int) -> Iterator[int]:
         """The steps that may hold this digest. It searches the file's bytes, so other data can match by chance."""
         if not len(self.steps):
@@ -214,7 +230,7 @@ class _ChunkReader:
     def __init__(self, header: bytes, definitions: Definitions) -> None:
         self.verified = 0  # bytes of the file
         self.rows = b""
-        self.extents = array("q")  # three numbers for each chunk: its rows, its digests, and their offset in the file
+        self.extents = array("q")  # three numbers for each chunk: its rows, its words, and their offset in the file
         self._header = header
         self._checksum = xxh3_64_intdigest(header)
         self._definitions = definitions
@@ -279,6 +295,7 @@ class _RowIndex:
     layouts: np.ndarray  # of each row
     offsets: np.ndarray  # of each row's first digest, in the file
     positions: np.ndarray  # of each row's first digest, among all digests; then the number of digests
+    block_sizes: np.ndarray  # of each row's sketches, in words; they follow its digests
     first_rows: np.ndarray  # of each step; then the number of rows
 
     def step_at(self, offset: int) -> int:
@@ -286,24 +303,26 @@ class _RowIndex:
         return max(0, int(self.first_rows.searchsorted(row, side="right")) - 1)
 
 
-def _index_rows(rows: np.ndarray, extents: array[int], layout_sizes: array[int]) -> _RowIndex:
+def _index_rows(rows: np.ndarray, extents: array[int], definitions: Definitions) -> _RowIndex:
     layouts = rows["layout"]
-    if (layouts >= len(layout_sizes)).any():
+    if (layouts >= len(definitions.layout_sizes)).any():
         raise ValueError("a step refers to an undefined layout")
-    positions = np.concatenate(([0], np.cumsum(np.array(layout_sizes)[layouts])))
+    positions = np.concatenate(([0], np.cumsum(np.array(definitions.layout_sizes)[layouts])))
+    block_sizes = np.array(definitions.block_sizes)[layouts] * (rows["flags"] & SKETCHED != 0)
+    words = positions + np.concatenate(([0], np.cumsum(block_sizes)))
 
-    row_counts, digest_counts, chunk_offsets = np.array(extents).reshape(-1, 3).T
-    digests_so_far = np.cumsum(digest_counts)
-    if (positions[np.cumsum(row_counts)] != digests_so_far).any():
+    row_counts, word_counts, chunk_offsets = np.array(extents).reshape(-1, 3).T
+    words_so_far = np.cumsum(word_counts)
+    if (words[np.cumsum(row_counts)] != words_so_far).any():
         raise ValueError("its steps and digests do not add up")
-    # Where position 0 would lie if all earlier digests stood right before each chunk's own.
-    origins = chunk_offsets - DIGEST_BYTES * (digests_so_far - digest_counts)
-    offsets = np.repeat(origins, row_counts) + DIGEST_BYTES * positions[:-1]
+    # Where word 0 would lie if all earlier words stood right before each chunk's own.
+    origins = chunk_offsets - DIGEST_BYTES * (words_so_far - word_counts)
+    offsets = np.repeat(origins, row_counts) + DIGEST_BYTES * words[:-1]
 
     ends_step = rows["flags"] & ENDS_STEP
     if (rows["step"] != np.cumsum(ends_step, dtype=np.int64) - ends_step).any():
         raise ValueError("its steps are out of order")
-    return _RowIndex(layouts, offsets, positions, _first_rows(rows))
+    return _RowIndex(layouts, offsets, positions, block_sizes, _first_rows(rows))
 
 
 def _first_rows(rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 MAGIC = b"REPROTRK"
 HEADER = struct.Struct("<8sI16s")  # magic, format, run id
-CHUNK = struct.Struct("<III")  # bytes of definitions, rows, digests
+CHUNK = struct.Struct("<III")  # bytes of definitions, rows, words (digests and sketch blocks)
 ROW = struct.Struct("<IIIBdQ")  # step, layout, centiseconds since the start, flags, loss, hash of the step so far
 CHECKSUM = struct.Struct("<Q")
 DIGEST_BYTES = 8
@@ -17,6 +17,7 @@ HAS_LOSS = 2
 DETAILED = 4  # inner modules' outputs were recorded
 ARGUMENTS = 8  # so were their inputs, except one that is the tensor recorded just before
 ENDS_UPDATE = 16  # the optimizer has updated some of its parameters, and the step goes on with others
+SKETCHED = 32  # a block of sketches follows the row's digests
 
 TENSORS = "tensors"
 # The key of the trace that holds, in one step and in no order of time, what other threads and processes computed.

@@ -8,7 +8,7 @@ import struct
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, count
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from reprotrack.schema import limits
 from reprotrack.schema.run import Note
 from reprotrack.schema.sealed import FORMAT, encodable, storable, write_atomically
 from reprotrack.schema.sites import Form, Site
+from reprotrack.schema.sketch_block import PROJECTIONS
 from reprotrack.schema.trace_format import (
     CHECKSUM,
     CHUNK,
@@ -29,6 +30,7 @@ from reprotrack.schema.trace_format import (
     HEADER,
     MAGIC,
     ROW,
+    SKETCHED,
     segment_path,
     trace_path,
 )
@@ -96,18 +98,21 @@ class TraceWriter:
         self._forms: dict[Form, int] = {}
         self._slots: dict[Slot, int] = {}
         self._layouts: dict[tuple[Slot, ...], _Layout] = {}
+        self._layouts_with_blocks: set[int] = set()
         self._slots_in_layouts = 0
         self._numbers: dict[str, count[int]] = defaultdict(count)
 
         # The next chunk.
         self._definitions: dict[str, list[object]] = defaultdict(list)
         self._rows = bytearray()
-        self._digests = bytearray()
+        self._digests = bytearray()  # and the blocks of sketches
 
         # The next segment.
         self._kept_positions = array("Q")
         self._kept_sizes = array("Q")
         self._kept = bytearray()
+        self._sketch_positions = array("Q")
+        self._sketches = bytearray()
 
     def append(
         self,
@@ -119,11 +124,15 @@ class TraceWriter:
         flags: int = ENDS_STEP,
         seconds: float = 0.0,
         loss: float | None = None,
+        block: bytes = b"",
+        sketches: Mapping[int, bytes] | None = None,
     ) -> None:
-        """Adds a step, or a part of one. `kept` holds each tensor's bytes, those of its sample, or None."""
-        contents: list[bytes] = list(filter(None, kept))
-        sizes = list(map(len, contents))
-        if len(slots) > limits.BLOCK_SITES or (len(sizes) > 1 and sum(sizes) > _ROW_KEPT_BYTES):
+        """Adds a step, or a part of one. `kept` holds each tensor's bytes, those of its sample, or None.
+
+        `block` is laid out by `BlockLayout`, and `sketches` has tensors' own by their places, in order. Both are
+        dropped unless the slots `fit_a_row`.
+        """
+        if not fit_a_row(slots, kept):
             cut = len(slots) // 2
             goes_on = flags & ~(ENDS_STEP | ENDS_UPDATE)
             self.append(step, slots[:cut], digests[:cut], kept[:cut], flags=goes_on, seconds=seconds)
@@ -132,6 +141,9 @@ class TraceWriter:
 
         layout = self._layouts.get(slots) or self._define_layout(slots)
         self._digests += layout.packer.pack(*digests)
+        if block:
+            self._add_block(layout, block)
+            flags |= SKETCHED
         step_hash = self._hash_step_so_far(layout, digests, flags)
         if loss is None:
             loss = 0.0
@@ -140,12 +152,16 @@ class TraceWriter:
         centiseconds = min(max(int(seconds * 100), 0), 0xFFFFFFFF)
         self._rows += ROW.pack(step, layout.number, centiseconds, flags, loss, step_hash)
 
+        contents: list[bytes] = list(filter(None, kept))
         if contents:
             self._kept_positions.extend(compress(count(self._position), kept))
-            self._kept_sizes.extend(sizes)
+            self._kept_sizes.extend(map(len, contents))
             self._kept += b"".join(contents)
+        if sketches:
+            self._sketch_positions.extend(self._position + place for place in sketches)
+            self._sketches += b"".join(sketches.values())
         self._position += len(slots)
-        segment_is_full = len(self._kept) > _SEGMENT_TARGET
+        segment_is_full = len(self._kept) + len(self._sketches) > _SEGMENT_TARGET
         if segment_is_full or len(self._digests) > _CHUNK_TARGET:
             self.flush(tensors=segment_is_full)
 
@@ -154,7 +170,7 @@ class TraceWriter:
 
     def flush(self, *, tensors: bool = False, end: bool = False) -> None:
         """Writes the rows so far. Kept tensors make a file each time, so they are written only on request."""
-        if tensors and self._kept:
+        if tensors and (self._kept or self._sketches):
             self._write_segment()
         if not (self._rows or self._definitions or end):
             return
@@ -183,6 +199,12 @@ class TraceWriter:
     def deleted(self) -> bool:
         """Whether the file was removed from under this writer."""
         return os.fstat(self._file.fileno()).st_nlink == 0
+
+    def _add_block(self, layout: _Layout, block: bytes) -> None:
+        if layout.number not in self._layouts_with_blocks:
+            self._layouts_with_blocks.add(layout.number)
+            self._define("blocks", (layout.number, len(block) // DIGEST_BYTES))
+        self._digests += block
 
     def _hash_step_so_far(self, layout: _Layout, digests: Sequence[int], flags: int) -> int:
         """The hash of the judged digests, seeded with the hash of their sites' identities."""
@@ -239,18 +261,34 @@ class TraceWriter:
         self._slots_in_layouts += slots
         if self._slots_in_layouts > _CACHED_SLOTS:
             self._layouts.clear()
+            self._layouts_with_blocks.clear()
             self._slots_in_layouts = 0
             if len(self._slots) > _CACHED_SLOTS // 4:
                 self._slots.clear()
                 self._forms.clear()
 
     def _write_segment(self) -> None:
-        content = _segment_bytes(self._kept_positions, self._kept_sizes, self._kept)
+        tensors, sketches = len(self._kept_positions), len(self._sketch_positions)
+        content = _safetensors(
+            position=("U64", [tensors], self._kept_positions),
+            size=("U64", [tensors], self._kept_sizes),
+            sketch_position=("U64", [sketches], self._sketch_positions),
+            sketch=("F64", [sketches, PROJECTIONS + 1], self._sketches),
+            data=("U8", [len(self._kept)], self._kept),
+        )
         path = segment_path(self._folder, self._key, next(self._numbers["segment files"]))
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, content)
-        self._define("segments", (self._kept_positions[0], self._kept_positions[-1], xxh3_64_hexdigest(content)))
-        del self._kept_positions[:], self._kept_sizes[:], self._kept[:]
+        positions = self._kept_positions + self._sketch_positions
+        self._define("segments", (min(positions), max(positions), xxh3_64_hexdigest(content)))
+        del self._kept_positions[:], self._kept_sizes[:], self._kept[:], self._sketch_positions[:], self._sketches[:]
+
+
+def fit_a_row(slots: Sequence[Slot], kept: Sequence[bytes | None]) -> bool:
+    if len(slots) > limits.BLOCK_SITES:
+        return False
+    sizes = [len(content) for content in kept if content]
+    return len(sizes) < 2 or sum(sizes) <= _ROW_KEPT_BYTES
 
 
 def _as_ranges(numbers: Iterable[int]) -> list[list[int]]:
@@ -266,15 +304,13 @@ def _as_ranges(numbers: Iterable[int]) -> list[list[int]]:
     return ranges
 
 
-def _segment_bytes(positions: array[int], sizes: array[int], data: bytearray) -> bytes:
-    """A safetensors file, written by hand: the library would load numpy into the observed process."""
-    tensors = len(positions)
-    header = json.dumps(
-        {
-            "position": {"dtype": "U64", "shape": [tensors], "data_offsets": [0, 8 * tensors]},
-            "size": {"dtype": "U64", "shape": [tensors], "data_offsets": [8 * tensors, 16 * tensors]},
-            "data": {"dtype": "U8", "shape": [len(data)], "data_offsets": [16 * tensors, 16 * tensors + len(data)]},
-        }
-    ).encode()
+def _safetensors(**arrays: tuple[str, list[int], array[int] | bytearray]) -> bytes:
+    """Each is a dtype, a shape and the data. The safetensors library would load numpy into the observed process."""
+    index = {}
+    end = 0
+    for name, (dtype, shape, data) in arrays.items():
+        start, end = end, end + memoryview(data).nbytes
+        index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(index).encode()
     header += b" " * (-len(header) % 8)
-    return b"".join((struct.pack("<Q", len(header)), header, positions, sizes, data))
+    return b"".join((struct.pack("<Q", len(header)), header, *(data for _, _, data in arrays.values())))

@@ -17,6 +17,7 @@ class Digested(NamedTuple):
     form: Form
     digest: int
     kept: bytes | None = None
+    sketch: bytearray | None = None
 
 
 @dataclass

@@ -44,7 +44,7 @@ class FinalState:
         """For a recording that begins in a running process."""
         for module in modules:
             digests = self._before[key_of(module)] = []
-            self._submit(module, "", False, partial(_add_digests, digests), room=0)
+            self._submit(module, "", False, partial(_add_digests, digests), is_result=False)
 
     def freed(self, module: Any, *, called: bool, moment: object) -> None:
         """Comes before its children's. `moment` changes whenever something is computed."""
@@ -80,13 +80,13 @@ class FinalState:
                 finally:
                     self._sorting.release()
 
-        self._submit(module, name, called, receive, room=self._room)
+        self._submit(module, name, called, receive, is_result=True)
 
-    def _submit(self, module: Any, name: str, called: bool, receiver: Receiver, room: int) -> None:
+    def _submit(self, module: Any, name: str, called: bool, receiver: Receiver, *, is_result: bool) -> None:
         path = "" if called else NEVER_CALLED
         state = [(Site("final", f"{name}.{key}", path, added=True), value) for key, value in compat.own_state(module)]
         if state:
-            self._digester.submit(state, receiver, room=room)
+            self._digester.submit(state, receiver, room=self._room if is_result else 0, sketch=is_result)
 
     def _sort_ended(self) -> None:
         while self._ended:

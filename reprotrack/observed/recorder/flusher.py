@@ -7,11 +7,13 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from reprotrack.observed.recorder.row_sketches import RowSketcher, RowSketches, UnwrittenRow
 from reprotrack.observed.recorder.step_buffer import BufferedStep, StepBuffer
 from reprotrack.observed.torch.digester import Entries
-from reprotrack.schema.trace_writer import TraceWriter
+from reprotrack.schema.trace_writer import TraceWriter, fit_a_row
 
 _LOSS_FORMATS = {"float64": "d", "float32": "f", "float16": "e"}
+_AT_ONCE = 1 << 16  # items of entries that are sketched together
 
 
 def _loss_value(dtype: str, data: bytes | None) -> float | None:
@@ -40,6 +42,7 @@ class Flusher:
         self._steps = steps
         self._writer = writer
         self._started = time.monotonic() - (time.time() - started)  # the run's start, on the monotonic clock
+        self._sketcher = RowSketcher(steps.keeping.budget)
         self._waiting: deque[_StepPiece] = deque()
         self._open_at_last_flush: BufferedStep | None = None
         self._next_segment = time.monotonic() + 1
@@ -47,8 +50,10 @@ class Flusher:
     def flush(self, *, everything: bool = False) -> bool:
         """Writes what is ready, and says whether that was all."""
         self._take_pieces(everything)
-        while self._waiting and self._steps.digester.settle(self._waiting[0].entries):
-            self._write(self._waiting.popleft())
+        while ready := self._take_ready():
+            sketches = self._sketcher.sketch(self._steps.digester.sketcher, [row for _, row in ready])
+            for (piece, row), of_row in zip(ready, sketches, strict=True):
+                self._write(piece, row, of_row)
         while self._steps.unwritten_notes:
             self._writer.note(self._steps.unwritten_notes.popleft())
         now = time.monotonic()
@@ -71,18 +76,38 @@ class Flusher:
             self._waiting.append(_StepPiece(open_step, entries, False))
         self._open_at_last_flush = open_step
 
-    def _write(self, piece: _StepPiece) -> None:
+    def _take_ready(self) -> list[tuple[_StepPiece, UnwrittenRow]]:
+        """The next pieces that the GPU has finished, cut so that each is one row."""
+        ready = []
+        items = 0
+        while self._waiting and items < _AT_ONCE and self._steps.digester.settle(self._waiting[0].entries):
+            step, entries, ends_step = piece = self._waiting.popleft()
+            row = UnwrittenRow(step.number, tuple(entries[::4]), entries[2::4] if step.keeps else (), entries[3::4])
+            if fit_a_row(row.plans, row.kept):
+                ready.append((piece, row))
+                items += len(entries)
+            else:
+                cut = len(row.plans) // 2 * 4
+                self._waiting.appendleft(_StepPiece(step, entries[cut:], ends_step))
+                self._waiting.appendleft(_StepPiece(step, entries[:cut], False))
+        return ready
+
+    def _write(self, piece: _StepPiece, row: UnwrittenRow, sketches: RowSketches) -> None:
         step, entries, ends_step = piece
-        plans = tuple(entries[::3])
-        digests = entries[1::3]
-        kept = entries[2::3]
         loss = None
-        if step.loss and step.loss in plans:
-            loss = _loss_value(step.loss.form.dtype, kept[plans.index(step.loss)])
+        if step.loss and step.loss in row.plans:
+            loss = _loss_value(step.loss.form.dtype, entries[4 * row.plans.index(step.loss) + 2])
         flags = step.flags
         if ends_step:
             flags |= step.ending
-        seconds = (step.ended or time.monotonic()) - self._started
-        if not step.keeps:
-            kept = []
-        self._writer.append(step.number, plans, digests, kept, flags=flags, seconds=seconds, loss=loss)
+        self._writer.append(
+            step.number,
+            row.plans,
+            entries[1::4],
+            row.kept,
+            flags=flags,
+            seconds=(step.ended or time.monotonic()) - self._started,
+            loss=loss,
+            block=sketches.block,
+            sketches=sketches.own,
+        )

@@ -95,13 +95,13 @@ class GeneratorStates:
     def read_at_start(self, out: Entries) -> None:
         self._find_new([])
         for plan, read in self._readers:
-            out += _plan(plan.site.name, "start"), read(), None
+            out += _plan(plan.site.name, "start"), read(), None, None
 
     def read(self, gpus: list[int], out: Entries) -> None:
         """At the end of a step. `gpus` only ever grows."""
         self._find_new(gpus)
         for plan, read in self._readers:
-            out += plan, read(), None
+            out += plan, read(), None, None
 
     def _find_new(self, gpus: list[int]) -> None:
         for library in self._not_loaded:

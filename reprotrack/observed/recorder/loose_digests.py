@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from reprotrack.numerics.sketch import Sketcher
 from reprotrack.observed.recorder.digest_bag import Digested
 from reprotrack.observed.recorder.watched_values import WatchedBytes
 from reprotrack.observed.torch.compat import is_real_torch
@@ -38,7 +39,9 @@ class LooseDigester:
         self._on_gpu: deque[tuple[Digester, Entries, Receiver]] = deque()
         self._settling = allocate_lock()
 
-    def submit(self, values: Iterable[tuple[Site, Any]], receiver: Receiver, *, room: int = 0) -> bool:
+    def submit(
+        self, values: Iterable[tuple[Site, Any]], receiver: Receiver, *, room: int = 0, sketch: bool = False
+    ) -> bool:
         """Keeps up to `room` bytes. Says whether `receiver` was called already; otherwise `settle` will."""
         try:
             digester = self._idle.pop()
@@ -47,9 +50,12 @@ class LooseDigester:
         if not digester.has_torch and is_real_torch(sys.modules.get("torch")):
             digester.use_torch(sys.modules["torch"])
         digester.room = room
+        digester.want_sketches(sketch)
+        sketcher = digester.sketcher
         entries: Entries = []
         digest_values(digester, ((Tap(site), value) for site, value in values), room > 0, entries)
         self._idle.append(digester)
+        _finish_sketches(sketcher, entries)
         self.settle()
         if digester.settle(entries):
             receiver(_digested(entries))
@@ -78,6 +84,13 @@ class LooseDigester:
         self.settle()
 
 
+def _finish_sketches(sketcher: Sketcher | None, entries: Entries) -> None:
+    for start in range(0, len(entries), 4):
+        plan, _, _, source = entries[start : start + 4]
+        if type(source) is bytes:
+            entries[start + 3] = bytearray(sketcher.sketch(source, plan.form.dtype)) if sketcher else None
+
+
 def _digested(entries: Entries) -> list[Digested]:
-    plans, digests, kept = entries[::3], entries[1::3], entries[2::3]
-    return [Digested(plan.site, plan.form, *rest) for plan, *rest in zip(plans, digests, kept, strict=True)]
+    starts = range(0, len(entries), 4)
+    return [Digested(entries[start].site, entries[start].form, *entries[start + 1 : start + 4]) for start in starts]

@@ -105,7 +105,7 @@ class ModuleCapture:
             self._record(named.inner_outputs[self._no_grad], output, steps.keep_all, entries)
             steps.current.entries += entries
             if self._inner_sizes is not None:
-                self._inner_sizes += [plan.size for plan in entries[::3]]
+                self._inner_sizes += [plan.size for plan in entries[::4]]
             return
         self._with_arguments = False
         tap = named.outer_outputs[self._no_grad]

@@ -14,7 +14,7 @@ from reprotrack.observed.origins import shown_path
 from reprotrack.observed.recorder.any_values import FoundValue, ValueFinder
 from reprotrack.observed.recorder.digest_bag import Digested
 from reprotrack.observed.recorder.loose_digests import LooseDigester
-from reprotrack.observed.recorder.side_work import joint_digest
+from reprotrack.observed.recorder.side_work import digest_of_all
 from reprotrack.observed.recorder.watched_values import WatchedBytes
 from reprotrack.observed.recorder.written_files import OPEN_FILES, FileHasher
 from reprotrack.observed.torch.digester import dtype_name
@@ -68,7 +68,9 @@ class SavedFiles:
         with swallowing(OSError):
             receive = self._files.remember(target, step)
             site = Site("file", "")
-            self._digester.submit([(site, found.value) for found in values], lambda parts: receive(joint_digest(parts)))
+            self._digester.submit(
+                [(site, found.value) for found in values], lambda parts: receive(digest_of_all(parts))
+            )
 
     def _label(self, path: str) -> str:
         label = self._shown(path)

@@ -36,7 +36,8 @@ class SideLog:
         self._append("promise", None)
 
     def deliver(self, contents: Iterable[Digested]) -> None:
-        self._append("digests", [(*digested[:3], (digested.kept or b"").hex()) for digested in contents])
+        lines = [(*digested[:3], (digested.kept or b"").hex(), (digested.sketch or b"").hex()) for digested in contents]
+        self._append("digests", lines)
 
     def note(self, note: Note) -> None:
         self._append("note", vars(note))
@@ -61,7 +62,8 @@ def write_side_trace(folder: Path, run_id: str, room: int, *, has_other_traces: 
         writer.note(note)
     slots = tuple(Slot(digested.site, digested.form) for digested in contents)
     digests = [digested.digest for digested in contents]
-    writer.append(0, slots, digests, [digested.kept for digested in contents], flags=0)
+    sketches = {place: bytes(digested.sketch) for place, digested in enumerate(contents) if digested.sketch}
+    writer.append(0, slots, digests, [digested.kept for digested in contents], flags=0, sketches=sketches)
     writer.close()
     return any(digested.site.phase not in RESULT_PHASES for digested in contents)
 
@@ -81,7 +83,8 @@ def _read_log(path: Path, bag: Bag, notes: set[Note]) -> None:
                 notes.add(Note(**content))
             else:
                 owed -= 1
-                for site, (dtype, shape), digest, kept in content:
-                    bag.add(Digested(Site(*site), Form(dtype, tuple(shape)), digest, bytes.fromhex(kept) or None))
+                for site, (dtype, shape), digest, kept, sketch in content:
+                    values = bytes.fromhex(kept) or None, bytearray.fromhex(sketch) or None
+                    bag.add(Digested(Site(*site), Form(dtype, tuple(shape)), digest, *values))
     if owed:
         notes.add(_LOST)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import struct
 import time
 import weakref
 from collections.abc import Iterable
@@ -11,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
 from reprotrack.errors import swallowing
+from reprotrack.numerics.digest import joint_digest
 from reprotrack.observed.recorder.any_values import ValueFinder
 from reprotrack.observed.recorder.coverage import KeepPolicy
 from reprotrack.observed.recorder.digest_bag import Digested
@@ -79,7 +77,8 @@ class SideWork:
 
     def _submit(self, values: Iterable[tuple[Site, Any]], receiver: Receiver, room: int) -> None:
         self._log.promise()
-        if not self.digester.submit(values, receiver, room=room) and self._polling.acquire(blocking=False):
+        is_delivered = self.digester.submit(values, receiver, room=room, sketch=room > 0)
+        if not is_delivered and self._polling.acquire(blocking=False):
             _thread.start_new_thread(self._poll, ())
 
     def _poll(self) -> None:
@@ -97,8 +96,8 @@ class SideWork:
         self._log.deliver(contents)
 
     def _deliver_as_one(self, site: Site, contents: list[Digested]) -> None:
-        self._log.deliver([Digested(site, Form("state", ()), joint_digest(contents))])
+        self._log.deliver([Digested(site, Form("state", ()), digest_of_all(contents))])
 
 
-def joint_digest(contents: list[Digested]) -> int:
-    return xxh3_64_intdigest(struct.pack(f"<{len(contents)}Q", *(digested.digest for digested in contents)))
+def digest_of_all(contents: list[Digested]) -> int:
+    return joint_digest([digested.digest for digested in contents])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.observed.messages import say
 from reprotrack.observed.recorder.coverage import DetailPolicy, KeepPolicy
 from reprotrack.observed.recorder.digest_bag import Digested
@@ -16,10 +17,14 @@ from reprotrack.observed.recorder.loose_digests import digest_values
 from reprotrack.observed.torch.digester import Digester, Entries, Tapped
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.schema.run import Note
-from reprotrack.schema.sites import Site
+from reprotrack.schema.sites import Form, Site
 from reprotrack.schema.trace_format import ENDS_STEP, ENDS_UPDATE
 
 _SAID_ALOUD = ("no-kernels", "mixed-devices")
+
+
+def _itemsize(form: Form) -> int:
+    return DTYPES[form.dtype].itemsize if form.dtype in DTYPES else 0
 
 
 class BufferedStep:
@@ -51,6 +56,7 @@ class StepBuffer:
         self.unwritten_notes: deque[Note] = deque()
         self.digester = Digester(self.keeping.whole_limit, self.note)
         self.digester.room = keep_bytes
+        self.digester.want_sketches(True)
         self._room_for_saved = self.keeping.for_results
         self._tap = cache(Tap)
         self._on_step = on_step
@@ -74,9 +80,9 @@ class StepBuffer:
             self._room_for_saved, self.digester.room = self.digester.room, room
 
     def add_digested(self, contents: Iterable[Digested]) -> None:
-        for site, form, digest, kept in contents:
+        for site, form, digest, kept, sketch in contents:
             self.current.keeps |= bool(kept)
-            self.current.entries += DigestPlan(site, form, 0, 0), digest, kept
+            self.current.entries += DigestPlan(site, form, _itemsize(form), 0), digest, kept, sketch
 
     def note(self, note: Note) -> None:
         earlier = self.noted.get(note.slug)

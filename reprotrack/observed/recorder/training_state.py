@@ -72,9 +72,9 @@ class _GroupOptions:
         rate = _learning_rate(group)
         if rate is not None:
             (bits,) = _BITS.unpack(_DOUBLE.pack(rate))
-            self._entries += self._rate_plan, bits, None
+            self._entries += self._rate_plan, bits, None, None
         text = repr(sorted(_plain_options(group).items()))
-        self._entries += self._options_plan, xxh3_64_intdigest(text.encode()), None
+        self._entries += self._options_plan, xxh3_64_intdigest(text.encode()), None, None
         return self._entries
 
 

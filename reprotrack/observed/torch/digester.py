@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from reprotrack.errors import swallowed
 from reprotrack.numerics.digest import leaf_hashes
+from reprotrack.numerics.sketch import Sketcher
 from reprotrack.observed.patching import MissingName
 from reprotrack.observed.torch.compat import DigestNames
 from reprotrack.observed.torch.cuda.cubins import NoKernels
@@ -23,10 +25,12 @@ from reprotrack.schema.sites import Form, Site
 if TYPE_CHECKING:
     from torch import Tensor
 
-# One tensor's plan, its digest, and its kept bytes or None. Until `settle` has seen it, a GPU tensor has a negative
-# ticket in place of its digest.
-Entry = tuple[DigestPlan, int, bytes | None]
-# Entries, flattened: three items for each tensor. A tuple for each would outlive young collections by the thousand, and
+# A bytearray is a tensor's sketch. Bytes are the values of a tiny one, which are cheaper to sketch later, with others.
+SketchSource = bytearray | bytes | None
+# One tensor's plan, its digest, its kept bytes or None, and its sketch. Until `settle` has seen it, a GPU tensor has a
+# negative ticket in place of its digest.
+Entry = tuple[DigestPlan, int, bytes | None, SketchSource]
+# Entries, flattened: four items for each tensor. A tuple for each would outlive young collections by the thousand, and
 # so set off full ones, which take a tenth of a second once torch is loaded.
 Entries = list[Any]
 # Tensors to digest, each with the tap of its site. None may stand for a tensor, as for a missing gradient.
@@ -54,6 +58,16 @@ def missed(slug: str, what: str, site: Site) -> Note:
     return Note(slug, f"not recorded: {what}", gap=shows_nowhere, added=shows_nowhere)
 
 
+_sketcher_of = cache(Sketcher)
+
+
+def _loaded_sketcher() -> Sketcher | None:
+    """None unless the script has loaded numpy, as torch does where it can."""
+    numpy = sys.modules.get("numpy")
+    is_loading = getattr(getattr(numpy, "__spec__", None), "_initializing", False)
+    return _sketcher_of(numpy) if hasattr(numpy, "einsum") and not is_loading else None
+
+
 class Digester:
     """Turns tensors into entries, without changing them, keeping them alive, or waiting for a GPU.
 
@@ -71,6 +85,8 @@ class Digester:
         self.gpus: list[int] = []  # those that tensors were on
         self.has_torch = False
         self.listener: Callable[[Tapped], None] | None = None  # a trial's; it sees values before they are digested
+        self.sketcher: Sketcher | None = None  # None while nothing is sketched
+        self._wants_sketches = False
         self._whole_limit = whole_limit
         self._tell = tell
         self._launchers: dict[int, DigestLauncher | None] = {}  # None where the kernels cannot be used
@@ -81,6 +97,11 @@ class Digester:
         self._torch = torch
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self.has_torch = True
+        self.want_sketches(self._wants_sketches)
+
+    def want_sketches(self, wanted: bool) -> None:
+        self._wants_sketches = wanted
+        self.sketcher = _loaded_sketcher() if wanted else None
 
     def digest(self, tensors: Iterable[tuple[Tap, Any]], keep: bool, out: Entries) -> None:
         """Appends an entry for each tensor, passing over None. GPU tensors share launches.
@@ -118,9 +139,9 @@ class Digester:
                     start = address - _BASE
                     data = _MEMORY[start : start + plan.size].tobytes()
                     digest = xxh3_64_intdigest(xxh3_64_digest(data + plan.padding), plan.seed)
-                    out += plan, digest, data if kept else None
+                    out += plan, digest, data if kept else None, data if plan.sketched else None
                 else:
-                    out += _host_entry(plan, memory(address, plan.size), kept)
+                    out += self._host_entry(plan, memory(address, plan.size), kept)
                 continue
             gpu = tensor.get_device()
             if gpu != launchers_gpu:
@@ -133,7 +154,7 @@ class Digester:
                 continue
             if kept:
                 self.room -= plan.keep_size
-            out += plan, launcher.add(plan, address, kept), None
+            out += plan, launcher.add(plan, address, kept, self._sketches(plan)), None, None
         if launcher:
             launcher.launch()
 
@@ -143,18 +164,20 @@ class Digester:
             self.listener([(tap, (form, data))])
         plan = tap.plan(form, len(data) // max(1, form.numel), self._whole_limit)
         self._note_seen(tap, "cpu", form)
-        out += _host_entry(plan, data, self._take_room(plan, keep))
+        if self.sketcher is None:
+            self.want_sketches(self._wants_sketches)
+        out += self._host_entry(plan, data, self._take_room(plan, keep))
 
     def settle(self, entries: Entries) -> bool:
         """Swaps tickets for digests as far as the GPU has got, and says whether that was all."""
         if not self.gpus:
             return True
-        for start in range(0, len(entries), 3):
+        for start in range(0, len(entries), 4):
             if entries[start + 1] < 0:
                 result = collect(entries[start], entries[start + 1])
                 if result is None:
                     return False
-                entries[start + 1], entries[start + 2] = result
+                entries[start + 1 : start + 4] = result
         return True
 
     def synchronize(self) -> None:
@@ -187,7 +210,7 @@ class Digester:
         plan = tap.plan(form, tensor.element_size(), self._whole_limit)
         self._note_seen(tap, tensor.device.type, form)
         if not plan.size:
-            return _host_entry(plan, memoryview(b""), False)
+            return self._host_entry(plan, memoryview(b""), False)
         # A lazily conjugated or negated view does not hold its values. Only complex tensors, and single elements cut
         # from them, can be one and also contiguous; the latter are too rare to slow every loss down.
         if not tensor.is_complex():
@@ -197,12 +220,21 @@ class Digester:
         if launcher is None:
             if not (tensor.is_cpu and tensor.is_contiguous()):
                 tensor = tensor.detach().contiguous().cpu()
-            return _host_entry(plan, memory(tensor.data_ptr(), plan.size), kept)
+            return self._host_entry(plan, memory(tensor.data_ptr(), plan.size), kept)
         if not tensor.is_contiguous():
-            return plan, launcher.launch_strided(plan, tensor, kept), None
-        ticket = launcher.add(plan, tensor.data_ptr(), kept)
+            return plan, launcher.launch_strided(plan, tensor, kept, self._sketches(plan)), None, None
+        ticket = launcher.add(plan, tensor.data_ptr(), kept, self._sketches(plan))
         launcher.launch()  # now, because `tensor` may be a temporary
-        return plan, ticket, None
+        return plan, ticket, None, None
+
+    def _sketches(self, plan: DigestPlan) -> bool:
+        return plan.sketched and self.sketcher is not None
+
+    def _host_entry(self, plan: DigestPlan, data: memoryview, keep: bool) -> Entry:
+        sketch: SketchSource = None
+        if plan.sketched and self.sketcher:
+            sketch = bytes(data) if plan.tiny else bytearray(self.sketcher.sketch(data, plan.form.dtype))
+        return plan, xxh3_64_intdigest(leaf_hashes(data), plan.seed), plan.keep(data) if keep else None, sketch
 
     def _launcher(self, gpu: int) -> DigestLauncher | None:
         if gpu not in self._launchers:
@@ -214,7 +246,3 @@ class Digester:
                 self._launchers[gpu] = None
                 self._tell(Note("no-kernels", f"GPU tensors are copied to the host, which is much slower: {reason}"))
         return self._launchers[gpu]
-
-
-def _host_entry(plan: DigestPlan, data: memoryview, keep: bool) -> Entry:
-    return plan, xxh3_64_intdigest(leaf_hashes(data), plan.seed), plan.keep(data) if keep else None

@@ -7,6 +7,7 @@ from typing import Literal
 from reprotrack.numerics.digest import LEAF, form_seed, leaf_count, padding
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.schema.sites import Form, Site, sample_stride
+from reprotrack.schema.sketch_block import is_sketched
 from reprotrack.schema.trace_writer import Slot
 
 SAMPLE = 1024  # elements kept of a tensor that is too large to keep whole
@@ -44,6 +45,7 @@ class DigestPlan(Slot):
         "seed",
         "shape",
         "size",
+        "sketched",
         "tiny",
     )
 
@@ -59,6 +61,7 @@ class DigestPlan(Slot):
         self.keep_count = _elements_to_keep(form, self.size, whole_limit)
         self.keep_stride = sample_stride(form.numel, self.keep_count) if self.keep_count else 1
         self.keep_size = self.keep_count * itemsize
+        self.sketched = is_sketched(site, form)
         self.aligned_leaves_size = _aligned(8 * self.leaves)
         self.aligned_keep_size = _aligned(self.keep_size)
         # Small enough that copying it out, padded, is the quickest way to hash it.

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import struct
 import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from xxhash import xxh3_64_intdigest
-
 from reprotrack.errors import swallowing
 from reprotrack.numerics.difference import Difference
+from reprotrack.numerics.digest import joint_digest
 from reprotrack.observed.patching import MissingName
 from reprotrack.observed.torch.cuda.cubins import NoKernels
 from reprotrack.observed.torch.cuda.differences import DTYPES, Differences
@@ -44,7 +42,7 @@ class Digests:
             if not self.ready():
                 raise RuntimeError("the GPU finished without writing a digest")
         parts: list[list[int]] = [[] for _ in range(self._count)]
-        for plan, digest in zip(self._entries[::3], self._entries[1::3], strict=True):
+        for plan, digest in zip(self._entries[::4], self._entries[1::4], strict=True):
             parts[int(plan.site.name)].append(digest)
         return [_combined(digests) for digests in parts]
 
@@ -52,7 +50,7 @@ class Digests:
 def _combined(digests: list[int]) -> int:
     if len(digests) == 1:
         return digests[0]
-    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
+    return joint_digest(digests)
 
 
 class DigestQueue:

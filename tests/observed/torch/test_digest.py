@@ -154,7 +154,7 @@ def test_small_tensors_are_kept_whole_and_large_ones_sampled(device, dtype):
     digester.digest([(Tap(Site("watch", "x")), cut(base.to(device))) for cut in cuts], True, entries)
     digester.synchronize()
     assert digester.settle(entries)
-    for cut, kept in zip(cuts, entries[2::3], strict=True):
+    for cut, kept in zip(cuts, entries[2::4], strict=True):
         elements = np.frombuffer(logical_bytes(cut(base)), f"V{base.element_size()}")
         if elements.nbytes > 100_000:
             elements = elements[:: sample_stride(len(elements), SAMPLE)][:SAMPLE]
