@@ -5,9 +5,15 @@ import platform
 
 import torch
 
-from benchmarks import kernels, records, startup, steps
+from benchmarks import kernels, records, sketches, startup, steps
 
-SECTIONS = {"kernels": kernels.run, "steps": steps.run, "startup": startup.run, "records": records.run}
+SECTIONS = {
+    "kernels": kernels.run,
+    "steps": steps.run,
+    "startup": startup.run,
+    "records": records.run,
+    "sketches": sketches.run,
+}
 
 
 def main() -> None:

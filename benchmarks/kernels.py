@@ -12,7 +12,10 @@ import torch
 
 from benchmarks.rounds import interleave, ratio, row
 from reprotrack.observed.torch.cuda.differences import Differences
+from reprotrack.observed.torch.digester import Digester, Entries
+from reprotrack.observed.torch.taps import Tap
 from reprotrack.observed.torch.tensors import DigestQueue, Digests
+from reprotrack.schema.sites import Site
 
 MIB = 1 << 20
 CALLS = 20
@@ -58,8 +61,39 @@ def _digests(rounds: int) -> None:
         rates = _rates({"digest": digest, **peers}, _inputs(size * MIB, torch.float32), rounds)
         shares = "  ".join(f"{peer} {ratio(rates['digest'], rates[peer])}" for peer in peers)
         row(f"{size} MiB: {median(rates['digest']):,.0f} GB/s", shares)
-    images = torch.randn(128, 256, 56, 56, device="cuda").contiguous(memory_format=torch.channels_last)
-    row("channels-last, 392 MiB", f"{_rate(digest, [images]):,.0f} GB/s")
+    row("channels-last, 392 MiB", f"{_rate(digest, [_channels_last_images()]):,.0f} GB/s")
+
+
+def _recorders_kernel(*, sketches: bool) -> Kernel:
+    digester = Digester()
+    digester.use_torch(torch)
+    digester.want_sketches(sketches)
+    tap = Tap(Site("watch", "0"))
+
+    def digest(tensor: torch.Tensor) -> Digests:
+        entries: Entries = []
+        digester.digest([(tap, tensor)], False, entries)
+        return Digests(digester, entries, 1)
+
+    return digest
+
+
+def _sketches(rounds: int) -> None:
+    print("\nDigest and sketch, as a share of the read rate of the digest alone")
+    kernels = {"both": _recorders_kernel(sketches=True), "digest": _recorders_kernel(sketches=False)}
+
+    def measure(name: str, inputs: list[torch.Tensor]) -> None:
+        rates = _rates(kernels, inputs, rounds)
+        row(f"{name}: {median(rates['both']):,.0f} GB/s", ratio(rates["both"], rates["digest"]))
+
+    for dtype in ("float32", "bfloat16"):
+        for size in (64, 1024):
+            measure(f"{dtype}, {size} MiB", _inputs(size * MIB, getattr(torch, dtype)))
+    measure("channels-last, 392 MiB", [_channels_last_images()])
+
+
+def _channels_last_images() -> torch.Tensor:
+    return torch.randn(128, 256, 56, 56, device="cuda").contiguous(memory_format=torch.channels_last)
 
 
 def _compare_halves(dtype: str, both: torch.Tensor) -> object:
@@ -85,5 +119,6 @@ def run(options: argparse.Namespace) -> None:
         print("\nKernels: skipped, no GPU")
         return
     _digests(options.rounds)
+    _sketches(options.rounds)
     _ulp(options.rounds)
     torch.cuda.empty_cache()

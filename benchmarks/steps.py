@@ -18,6 +18,7 @@ from torch.utils._debug_mode import DebugMode
 
 import reprotrack
 from benchmarks.rounds import interleave, ratio, row
+from benchmarks.sketches import without_sketches
 from benchmarks.workloads import WORKLOADS, Training
 from reprotrack.observed.recorder import coverage
 from reprotrack.observed.torch.tensors import tensor_bytes
@@ -96,6 +97,11 @@ def _recorded_step_time(training: Training, steps: int, device: str, level: str)
         return _warm_step_time(training, steps, device)
 
 
+def _step_time_without_sketches(training: Training, steps: int, device: str) -> float:
+    with without_sketches():
+        return _recorded_step_time(training, steps, device, "default")
+
+
 def _peak_memory(training: Training) -> tuple[int, int]:
     """Bytes at the peak of torch's allocator, and bytes held outside it."""
     torch.cuda.reset_peak_memory_stats()
@@ -121,6 +127,9 @@ def _variants(training: Training, steps: int, device: str, wanted: str) -> dict[
         name = f"reprotrack, level {level}"
         if wanted in name:
             variants[name] = partial(_recorded_step_time, training, steps, device, level)
+    name = "reprotrack, level default, no sketches"
+    if wanted in name:
+        variants[name] = partial(_step_time_without_sketches, training, steps, device)
     peers: dict[str, Callable[[], None]] = {
         "torch.hash_tensor": _hashing_with(training, torch.hash_tensor),
         "copy to host and SHA-256": _hashing_with(training, _sha256_on_host),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from reprotrack.diff.verdict import TOLERATED, Ruling, tolerance_problem
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.digest import digest_bytes
 from reprotrack.numerics.dtypes import have_distance
+from reprotrack.numerics.l2 import l2_error
 from reprotrack.numerics.ulp import difference, holds_nan
 from reprotrack.results.comparison import Comparison, Divergence, Gap, Location, Measurement, Subject
 from reprotrack.schema.run import Note
@@ -71,13 +73,12 @@ def _location(name: str) -> Location:
 
 
 def _measure(name: str, baseline: Array, candidate: Array, tolerance: Tolerance | None) -> Measurement:
-    found = None
-    if baseline.shape == candidate.shape and have_distance(baseline.dtype, candidate.dtype):
-        found = difference(
-            baseline.data, candidate.data, baseline.dtype, candidate_dtype=candidate.dtype, tolerance=tolerance
-        )
-    location = _location(name)
-    return Measurement(**vars(location), baseline_form=baseline.form, candidate_form=candidate.form, difference=found)
+    site = Measurement(**vars(_location(name)), baseline_form=baseline.form, candidate_form=candidate.form)
+    if baseline.shape != candidate.shape or not have_distance(baseline.dtype, candidate.dtype):
+        return site
+    data = baseline.data, candidate.data
+    found = difference(*data, baseline.dtype, candidate_dtype=candidate.dtype, tolerance=tolerance)
+    return replace(site, difference=found, l2=l2_error(*data, baseline.dtype, candidate.dtype))
 
 
 def _divergence(first: Measurement, baseline: Arrays, candidate: Arrays) -> Divergence:
@@ -101,7 +102,7 @@ def _judge(
     if differing and tolerance is None:
         return Ruling("diverged", f"first at {differing[0].site}")
     for site in differing:
-        if problem := tolerance_problem(site):
+        if tolerance and (problem := tolerance_problem(site, tolerance)):
             return Ruling("diverged", problem, site)
     if gaps:
         only = "; ".join(f"only the {gap.side} has {gap.first.site}" for gap in gaps)

@@ -9,6 +9,7 @@ from reprotrack.diff.align import TracePair, trace_pairs
 from reprotrack.diff.blind_spots import blind_spots
 from reprotrack.diff.covered import covered
 from reprotrack.diff.divergence import Scan, scan
+from reprotrack.diff.layers import layer_errors
 from reprotrack.diff.measure import measure
 from reprotrack.diff.notes import format_notes, record_notes, result_notes, trace_notes
 from reprotrack.diff.ranking.evidence import gather
@@ -58,6 +59,7 @@ def compare_records(
         ruling.reason,
         first_divergence=scanned.first,
         beyond_tolerance=ruling.beyond_tolerance,
+        tensors_estimated=ruling.tensors_estimated,
         steps_compared=max((len(traces.computed_steps) for traces in pairs if traces.key != SIDE), default=0),
         covered=covered(pairs, scanned),
         files=differing_files(list(scanned.files)),
@@ -123,6 +125,7 @@ def _with_sizes(comparison: Comparison, traces: TracePair, first: Divergence) ->
         comparison,
         differing_sites=tuple(measure(step, pair, comparison.tolerance) for pair in listed),
         nearest_measured=None if first.has_figures else _nearest_measured(traces, first.step),
+        layers=layer_errors(traces, first),
         steps_differing=int(counted.sum()),
     )
 

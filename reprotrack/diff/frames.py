@@ -59,9 +59,13 @@ def growth_frame(points: Iterable[GrowthPoint]) -> pd.DataFrame:
     rows = []
     for point in points:
         losses = point.baseline_loss, point.candidate_loss, point.loss_ulp
-        rows.append((point.step, point.differs, *losses, point.max_ulp, point.differing_sites))
+        counts = point.baseline_losses, point.candidate_losses
+        errors = point.output_error, point.gradient_error, point.weight_error
+        rows.append((point.step, point.differs, *losses, point.max_ulp, point.differing_sites, *counts, *errors))
     loss = {"baseline_loss": "float64", "candidate_loss": "float64", "loss_ulp": "UInt64"}
-    return _frame(rows, step="int64", differs="bool", **loss, output_ulp="UInt64", sites_differing="Int64")
+    more = dict.fromkeys(("baseline_losses", "candidate_losses"), "int64")
+    more |= dict.fromkeys(("output_error", "gradient_error", "weight_error"), "float64")
+    return _frame(rows, step="int64", differs="bool", **loss, output_ulp="UInt64", sites_differing="Int64", **more)
 
 
 def _frame(rows: Iterable[Sequence[object]], /, **dtypes: str) -> pd.DataFrame:

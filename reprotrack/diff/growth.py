@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from reprotrack.diff.align import TracePair, trace_pairs
-from reprotrack.diff.measure import measure
+from reprotrack.diff.measure import joint_error, known_values, measure
 from reprotrack.diff.pairing import StepPair
 from reprotrack.diff.steps import StepReader
-from reprotrack.numerics.ulp import distances
+from reprotrack.numerics.ulp import distances, narrowed, to_float64
 from reprotrack.results.comparison import GrowthPoint
 from reprotrack.schema.record import Record
+from reprotrack.schema.sketch_block import LOSS_DTYPES
 from reprotrack.schema.trace_format import HAS_LOSS
 
 _OUTPUTS_A_STEP = 4
-_LOSS_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 class Growth:
@@ -28,41 +29,51 @@ class Growth:
         self._candidate_dtype: str | None = None
 
     def loss_ulps(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The distance between the losses of each step, and whether there is one: both finite and of one dtype."""
+        """The distance between each step's first losses, and whether there is one: both finite and of one dtype."""
         baseline, candidate = self._traces.summaries(start, stop)
+        return self._ulps(baseline["loss"], candidate["loss"])
+
+    def _ulps(self, baseline: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dtype = self._shared_loss_dtype()
         if dtype is None:
             return np.zeros(len(baseline), np.uint64), np.zeros(len(baseline), bool)
-        known = np.isfinite(baseline["loss"]) & np.isfinite(candidate["loss"])
-        ulps = distances(_narrowed(baseline["loss"], dtype), _narrowed(candidate["loss"], dtype), dtype)
+        known = np.isfinite(baseline) & np.isfinite(candidate)
+        ulps = distances(narrowed(baseline, dtype), narrowed(candidate, dtype), dtype)
         ulps[~known] = 0
         return ulps, known
 
     def points(self, start: int, stop: int) -> Iterator[GrowthPoint]:
         """Steps with equal hashes are not opened."""
-        ulps, known = self.loss_ulps(start, stop)
         baselines, candidates = self._traces.summaries(start, stop)
-        for index, (baseline, candidate) in enumerate(zip(baselines, candidates, strict=True)):
-            differing_sites = 0
-            output_ulp: int | None = 0
-            if baseline["hash"] != candidate["hash"]:
-                step = self._traces.step(start + index)
-                differing_sites = len(step.differing)
-                output_ulp = _output_ulp(step)
-            yield GrowthPoint(
-                step=start + index,
-                differs=differing_sites > 0,
-                baseline_loss=_loss(baseline),
-                candidate_loss=_loss(candidate),
-                loss_ulp=int(ulps[index]) if known[index] else None,
-                differing_sites=differing_sites,
-                max_ulp=output_ulp,
-            )
+        for number, is_equal in enumerate((baselines["hash"] == candidates["hash"]).tolist(), start):
+            point = self._with_losses(number)
+            if not is_equal:
+                point = _with_errors(point, self._traces.step(number))
+            yield point
+
+    def _with_losses(self, number: int) -> GrowthPoint:
+        baseline, baseline_losses = _loss(self._traces.baseline, number)
+        candidate, candidate_losses = _loss(self._traces.candidate, number - self._traces.offset)
+        ulps, known = self._ulps(np.array([baseline], float), np.array([candidate], float))
+        return GrowthPoint(
+            step=number,
+            differs=False,
+            baseline_loss=baseline,
+            candidate_loss=candidate,
+            baseline_losses=baseline_losses,
+            candidate_losses=candidate_losses,
+            loss_ulp=int(ulps[0]) if known[0] else None,
+            differing_sites=0,
+            max_ulp=0,
+            output_error=0.0,
+            gradient_error=0.0,
+            weight_error=0.0,
+        )
 
     def _shared_loss_dtype(self) -> str | None:
         self._baseline_dtype = self._baseline_dtype or _loss_dtype(self._traces.baseline)
         self._candidate_dtype = self._candidate_dtype or _loss_dtype(self._traces.candidate)
-        if self._baseline_dtype == self._candidate_dtype and self._baseline_dtype in _LOSS_DTYPES:
+        if self._baseline_dtype == self._candidate_dtype and self._baseline_dtype in LOSS_DTYPES:
             return self._baseline_dtype
         return None
 
@@ -83,8 +94,20 @@ def step_growth(baseline: Record, candidate: Record) -> Iterator[GrowthPoint]:
     yield from Growth(traces).points(0, end)
 
 
-def _loss(summary: np.ndarray) -> float | None:
-    return float(summary["loss"]) if summary["flags"] & HAS_LOSS else None
+def _loss(reader: StepReader, number: int) -> tuple[float | None, int]:
+    """A step's loss, and of how many it is the sum. That sum is what its gradients are of."""
+    places = np.flatnonzero(reader.outline(number).slots["single_loss"]).tolist()
+    if len(places) < 2:
+        summary = reader.trace.steps[number]
+        return (float(summary["loss"]), 1) if summary["flags"] & HAS_LOSS else (None, 0)
+    step = reader[number]
+    total = 0.0
+    for entry in map(step.entry, places):
+        values = known_values(step, entry)
+        if values is None:  # format 1 holds only the first
+            return None, len(places)
+        total += float(to_float64(values, entry.form.dtype)[0])
+    return total, len(places)
 
 
 def _loss_dtype(reader: StepReader) -> str | None:
@@ -99,19 +122,27 @@ def _loss_dtype(reader: StepReader) -> str | None:
     return form.dtype
 
 
-def _narrowed(losses: np.ndarray, dtype: str) -> np.ndarray:
-    """A trace stores each loss as a float64. This gives back the bits that it had."""
-    with np.errstate(all="ignore"):
-        if dtype == "bfloat16":
-            return (losses.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-        return losses.astype(dtype)
+def _with_errors(point: GrowthPoint, step: StepPair) -> GrowthPoint:
+    is_detail = step.baseline.outline.slots["detail"][step.pairing.in_baseline]
+
+    def in_every_step(*phases: str) -> np.ndarray:
+        pairs = step.in_phase(*phases)
+        return pairs[~is_detail[pairs]]
+
+    outputs = in_every_step("forward")
+    return replace(
+        point,
+        differs=len(step.differing) > 0,
+        differing_sites=len(step.differing),
+        max_ulp=_output_ulp(step, outputs),
+        output_error=joint_error(step, outputs),
+        gradient_error=joint_error(step, in_every_step("gradient")),
+        weight_error=joint_error(step, in_every_step("parameter", "buffer")),
+    )
 
 
-def _output_ulp(step: StepPair) -> int | None:
-    """The largest distance among the first few outputs of the outermost modules that differ and were kept."""
-    forward = step.in_phase("forward")
-    is_inner = step.baseline.outline.slots["detail"][step.pairing.in_baseline[forward]]
-    outputs = forward[~is_inner]
+def _output_ulp(step: StepPair, outputs: np.ndarray) -> int | None:
+    """The largest distance among the first few of these that differ and were kept."""
     if not len(outputs):
         return None
     differing = outputs[step.unequal[outputs]]

@@ -1,41 +1,96 @@
-"""Sizes a difference from the tensors that both runs kept."""
+"""Sizes a difference: from the tensors that both runs kept, and otherwise from their sketches."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from reprotrack.diff.pairing import StepPair
-from reprotrack.numerics.difference import Tolerance
+from reprotrack.diff.steps import Step
+from reprotrack.numerics.difference import L2Error, Tolerance
 from reprotrack.numerics.dtypes import DTYPES, have_distance
-from reprotrack.numerics.ulp import difference
+from reprotrack.numerics.l2 import l2_error, sketched_error
+from reprotrack.numerics.sketch import Sketcher
+from reprotrack.numerics.ulp import difference, narrowed
 from reprotrack.results.comparison import Measurement
 from reprotrack.schema.sites import sample_stride
+from reprotrack.schema.sketch_block import is_single_loss
 from reprotrack.schema.trace import Entry, Trace
 
 _MAX_ELEMENTS = 1 << 62  # only a forged shape has more, and its sample's indices would overflow
+_MEASURED_ALONE = 16  # more tensors than this are measured together, by the sums of their sketches
+
+_sketcher_of = cache(Sketcher)
 
 
 def measure(step: StepPair, pair: int, tolerance: Tolerance | None = None) -> Measurement:
-    """It has no figures unless both tensors have one shape, and were kept whole or as a sample."""
-    baseline, candidate = step.entries(pair)
-    unmeasured = Measurement(**vars(step.locate(baseline)), baseline_form=baseline.form, candidate_form=candidate.form)
-    elements = baseline.form.numel
-    if baseline.form.shape != candidate.form.shape or elements >= _MAX_ELEMENTS:
-        return unmeasured
-    if not have_distance(baseline.form.dtype, candidate.form.dtype):
-        return unmeasured
-    baseline_values = kept_values(step.baseline.trace, baseline)
-    if baseline_values is None:
-        return unmeasured
-    candidate_values = kept_values(step.candidate.trace, candidate)
-    if candidate_values is None:
-        return unmeasured
+    """It has no figures unless both tensors have one shape.
 
-    shared = _shared_elements(baseline_values, candidate_values, elements)
-    found = difference(*shared, baseline.form.dtype, candidate_dtype=candidate.form.dtype, tolerance=tolerance)
-    return replace(unmeasured, difference=found, sampled=len(shared[0]) < elements)
+    Its L2 error comes from the first of these that both runs have: all the values, the tensor's own sketch, the sum
+    of its phase's sketches, or a sample.
+    """
+    baseline, candidate = step.entries(pair)
+    site = Measurement(**vars(step.locate(baseline)), baseline_form=baseline.form, candidate_form=candidate.form)
+    dtypes = baseline.form.dtype, candidate.form.dtype
+    elements = baseline.form.numel
+    if baseline.form.shape != candidate.form.shape or elements >= _MAX_ELEMENTS or not have_distance(*dtypes):
+        return site
+
+    baseline_values = known_values(step.baseline, baseline)
+    candidate_values = known_values(step.candidate, candidate)
+    if baseline_values is not None and candidate_values is not None:
+        ours, theirs = _shared_elements(baseline_values, candidate_values, elements)
+        found = difference(ours, theirs, dtypes[0], candidate_dtype=dtypes[1], tolerance=tolerance)
+        site = replace(site, difference=found, sampled=len(ours) < elements)
+        if not site.sampled:
+            return replace(site, l2=l2_error(ours, theirs, *dtypes))
+        if found.differing:
+            site = replace(site, l2=replace(l2_error(ours, theirs, *dtypes), source="sample"))
+
+    baseline_sketch = _own_sketch(step.baseline, baseline, baseline_values)
+    candidate_sketch = _own_sketch(step.candidate, candidate, candidate_values)
+    if baseline_sketch is not None and candidate_sketch is not None:
+        return replace(site, l2=sketched_error(baseline_sketch, candidate_sketch))
+    return replace(site, l2=summed_error(step, pair) or site.l2)
+
+
+def summed_error(step: StepPair, pair: int) -> L2Error | None:
+    """What the sums of sketches say of a differing pair."""
+    in_baseline, in_candidate = int(step.pairing.in_baseline[pair]), int(step.pairing.in_candidate[pair])
+    if math.isnan(step.baseline.sums.norms[in_baseline] + step.candidate.sums.norms[in_candidate]):
+        return L2Error(math.nan, math.nan, "sketch")
+    return step.summed_errors.get(in_baseline)
+
+
+def joint_error(step: StepPair, pairs: np.ndarray) -> float | None:
+    """The relative error of those of these pairs that differ, taken as one tensor. Give it whole phases."""
+    if not len(pairs):
+        return None
+    differing = pairs[step.unequal[pairs]].tolist()
+    errors = [measure(step, pair).l2 for pair in differing] if len(differing) <= _MEASURED_ALONE else [None]
+    if not all(error and error.source in ("values", "sketch") for error in errors):
+        # The members of a group share one error, which counts once.
+        errors = list({id(error): error for error in (summed_error(step, pair) for pair in differing)}.values())
+    known = [error for error in errors if error]
+    if any(math.isnan(error.error) for error in known):
+        return math.nan
+    if len(known) < len(errors):
+        return None
+    error, norm = math.hypot(*(each.error for each in known)), math.hypot(*(each.norm for each in known))
+    return L2Error(error, norm, "phase").relative
+
+
+def known_values(step: Step, entry: Entry) -> np.ndarray | None:
+    """As `kept_values`, but a loss is known also where it was not kept."""
+    values = kept_values(step.trace, entry)
+    if values is None and is_single_loss(entry.site, entry.form):
+        loss = step.sums.losses.get(entry.position - step.first_position)
+        if loss is not None:
+            return narrowed(np.array([loss]), entry.form.dtype).view(np.uint8)[None]
+    return values
 
 
 def kept_values(trace: Trace, entry: Entry) -> np.ndarray | None:
@@ -47,6 +102,13 @@ def kept_values(trace: Trace, entry: Entry) -> np.ndarray | None:
     if not data or len(data) % itemsize or len(data) > entry.form.numel * itemsize:
         return None
     return np.frombuffer(data, np.uint8).reshape(-1, itemsize)
+
+
+def _own_sketch(step: Step, entry: Entry, values: np.ndarray | None) -> np.ndarray | None:
+    """A tensor that was kept whole has none stored."""
+    if values is not None and len(values) == entry.form.numel:
+        return _sketcher_of(np).sketch(values.tobytes(), entry.form.dtype)
+    return step.trace.segments.sketch(entry.position)
 
 
 def _shared_elements(baseline: np.ndarray, candidate: np.ndarray, elements: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reprotrack.diff.sketch_sums import GroupError, group_errors
 from reprotrack.diff.steps import Outline, Step
+from reprotrack.numerics.difference import L2Error
 from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import NEVER_CALLED, Site
 from reprotrack.schema.trace import Entry
@@ -66,6 +68,21 @@ class StepPair:
     def differing(self) -> np.ndarray:
         """The pairs that are divergences, in the order the baseline computed them."""
         return np.flatnonzero(self.judged & self.unequal)
+
+    @cached_property
+    def group_errors(self) -> list[GroupError]:
+        in_baseline, in_candidate = self.pairing[:2]
+        shapes = self.baseline.outline.slots["shape"], self.candidate.outline.slots["shape"]
+        partners = np.full(len(self.baseline.outline), -1)
+        partners[in_baseline] = np.where(shapes[0][in_baseline] == shapes[1][in_candidate], in_candidate, -1)
+        unequal = np.zeros(len(partners), bool)
+        unequal[in_baseline] = self.unequal
+        return group_errors(self.baseline.sums, self.candidate.sums, partners, unequal)
+
+    @cached_property
+    def summed_errors(self) -> dict[int, L2Error]:
+        """The error of each differing entry's group, by its place in the baseline's step."""
+        return {place: group.error for group in self.group_errors for place in group.places.tolist()}
 
     @property
     def detailed(self) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
-from reprotrack.diff.measure import measure
+from reprotrack.diff.measure import measure, summed_error
 from reprotrack.diff.pairing import StepPair
 from reprotrack.diff.steps import Outline
 from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
@@ -44,7 +44,7 @@ def spread(traces: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[
     for number in steps:
         column = _column(traces.step(number), rows, min(measurements_left, _SITES))
         columns.append(column)
-        measurements_left -= len(column.ulps)
+        measurements_left -= column.measured
         points += growth.points(number, number + 1)
 
     sites = list(rows.numbers)
@@ -81,11 +81,12 @@ class _MapRows:
 @dataclass(frozen=True, eq=False)
 class _MapColumn:
     states: np.ndarray  # of each row that was known by this step
-    ulps: dict[int, int]  # of the rows that were measured
+    sized: dict[int, Cell]  # of the rows that differ
+    measured: int  # how many of them were measured one by one
 
     def cell(self, row: int) -> Cell:
-        if row in self.ulps:
-            return Cell("differs", self.ulps[row])
+        if row in self.sized:
+            return self.sized[row]
         if row >= len(self.states):
             return _CELLS[_ABSENT]
         return _CELLS[self.states[row]]
@@ -103,12 +104,16 @@ def _column(step: StepPair, rows: _MapRows, measurements: int) -> _MapColumn:
     differing_rows, first_in_row = np.unique(pair_rows[step.differing], return_index=True)
     states[differing_rows] = _DIFFERS
 
-    ulps = {}
-    for pair in np.sort(step.differing[first_in_row])[:measurements].tolist():
-        ulp = measure(step, pair).max_ulp
-        if ulp is not None:
-            ulps[int(pair_rows[pair])] = ulp
-    return _MapColumn(states, ulps)
+    sized = {}
+    measured = 0
+    for number, pair in enumerate(np.sort(step.differing[first_in_row]).tolist()):
+        if number < measurements:
+            site = measure(step, pair)
+            measured += site.difference is not None
+            sized[int(pair_rows[pair])] = Cell("differs", site.max_ulp, site.l2)
+        elif error := summed_error(step, pair):
+            sized[int(pair_rows[pair])] = Cell("differs", None, error)
+    return _MapColumn(states, sized, measured)
 
 
 def _chosen_steps(traces: TracePair, shared: range, growth: Growth, first: Divergence | None) -> list[int]:

@@ -7,13 +7,21 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from reprotrack.diff.sketch_sums import StepSums
+from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import JUDGED_PHASES, PHASES, Form, Identity, Site
+from reprotrack.schema.sketch_block import is_single_loss
 from reprotrack.schema.trace import Entry, Trace
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
 _SLOT = np.dtype(
-    [("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")]
+    [
+        *[("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")],
+        ("single_loss", "?"),
+        ("shape", "i8"),  # a hash of it, and of whether the values are complex
+        ("rounding", "f4"),  # of the dtype
+    ]
 )
 
 IdentityNumbers = dict[Identity, int]
@@ -67,11 +75,15 @@ class Step:
         self.trace = trace
         self.number = number
         self.outline = outline
-        self.digests, self._first_position = trace.digests(number)
+        self.digests, self.first_position = trace.digests(number)
 
     @property
     def hash(self) -> int:
         return int(self.trace.steps["hash"][self.number])
+
+    @cached_property
+    def sums(self) -> StepSums:
+        return StepSums(self.trace, self.number)
 
     def has_flag(self, flag: int) -> bool:
         return bool(self.trace.steps["flags"][self.number] & flag)
@@ -79,7 +91,7 @@ class Step:
     def entry(self, index: int) -> Entry:
         site, form = self.outline.at(index)
         call = int(self.outline.calls[index])
-        return Entry(site, call, form, int(self.digests[index]), self._first_position + int(index))
+        return Entry(site, call, form, int(self.digests[index]), self.first_position + int(index))
 
     def locate(self, entry: Entry) -> Location:
         """Where this entry's site is, if it is placed in this step."""
@@ -124,15 +136,21 @@ class StepReader:
         return len(self.trace.steps)
 
     def __getitem__(self, number: int) -> Step:
-        return Step(self.trace, number, self._outline(self.trace.layouts(number)))
+        return Step(self.trace, number, self.outline(number))
+
+    def outline(self, number: int) -> Outline:
+        return self._outline(self.trace.layouts(number))
 
     def _read_outline(self, layouts: tuple[int, ...]) -> Outline:
         return Outline(self.trace, layouts, [self._slots(layout) for layout in layouts])
 
     def _read_slots(self, layout: int) -> np.ndarray:
         slots = []
-        for site, _ in self.trace.layout(layout):
+        for site, form in self.trace.layout(layout):
             number = self._numbers.setdefault(site.identity, len(self._numbers))
             judged = site.judged and (self._counts is None or self._counts(site))
-            slots.append((number, _PHASE_NUMBERS[site.phase], judged, site.no_grad, site.detail, site.replicated))
+            flags = judged, site.no_grad, site.detail, site.replicated, is_single_loss(site, form)
+            dtype = DTYPES.get(form.dtype, DTYPES["uint8"])
+            shape = hash((form.shape, dtype.components))
+            slots.append((number, _PHASE_NUMBERS[site.phase], *flags, shape, dtype.rounding))
         return np.array(slots, _SLOT)

@@ -6,16 +6,18 @@ tolerance, only if nothing leaves a doubt that all of both was compared. With an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.divergence import Scan
+from reprotrack.diff.estimated_tolerance import MARGIN, allowed_error, passes_by_sums
 from reprotrack.diff.measure import measure
 from reprotrack.diff.written_files import file_divergence, result_doubts, saved_file_doubts
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.numerics.dtypes import have_distance
+from reprotrack.numerics.dtypes import DTYPES, have_distance
 from reprotrack.results.comparison import Gap, Location, Measurement, Verdict
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import UNORDERED
@@ -29,8 +31,10 @@ class Ruling(NamedTuple):
     verdict: Verdict
     reason: str
     beyond_tolerance: Measurement | None = None
+    tensors_estimated: int = 0
 
 
+_KEEP_MORE = "record both runs with a larger --keep or reprotrack.keep"
 TOLERATED = Ruling("within_tolerance", "every differing value was checked and is within the tolerance")
 
 
@@ -38,9 +42,11 @@ def judge(
     baseline: Record, candidate: Record, pairs: list[TracePair], scanned: Scan, tolerance: Tolerance | None
 ) -> Ruling:
     files = list(scanned.files)
+    if tolerance:
+        files = [file for file in files if file.is_result or not file.holds_compared_values]
     doubts = chain(
         _doubts(baseline, candidate, pairs),
-        result_doubts(baseline, candidate, files),
+        result_doubts(baseline, candidate, list(scanned.files)),
         saved_file_doubts(files),
         _extra_doubts(scanned),
     )
@@ -63,22 +69,34 @@ def judge(
 
 def _judge_by_tolerance(pairs: list[TracePair], tolerance: Tolerance, doubt: str | None) -> Ruling:
     """Measures every differing tensor of every step."""
+    tensors = estimated = 0
     for traces in pairs:
         for step in traces.open_unequal_steps():
-            for pair in step.differing.tolist():
+            passed = passes_by_sums(step, tolerance)
+            tensors += len(passed)
+            estimated += int(passed.sum())
+            for pair in step.differing[~passed].tolist():
                 site = measure(step, pair, tolerance)
-                if problem := tolerance_problem(site):
+                norm = float(step.baseline.sums.norms[step.pairing.in_baseline[pair]])
+                if problem := tolerance_problem(site, tolerance, norm):
                     return Ruling("diverged", problem, site)
+                estimated += site.difference is None or site.sampled
             has_gap = len(step.pairing.only_baseline) or len(step.pairing.only_candidate)
             if has_gap and doubt is None:
                 doubt = f"step {step.number} has sites in one run only"
+    within = "every difference is within the tolerance"
+    if estimated:
+        within += f", by estimates of the L2 error for {estimated:,} of the {tensors:,} tensors that differ"
     if doubt is not None:
-        return Ruling("inconclusive", f"every difference is within the tolerance, but {doubt}")
-    return TOLERATED
+        return Ruling("inconclusive", f"{within}, but {doubt}", tensors_estimated=estimated)
+    return Ruling("within_tolerance", within, tensors_estimated=estimated) if estimated else TOLERATED
 
 
-def tolerance_problem(site: Measurement) -> str | None:
-    """Why a differing site does not count as within the tolerance that it was measured with."""
+def tolerance_problem(site: Measurement, tolerance: Tolerance, norm: float = 0.0) -> str | None:
+    """Why a differing site does not count as within the tolerance that it was measured with.
+
+    `norm` is the baseline tensor's own. It is needed where the site's error is that of its phase.
+    """
     baseline, candidate = site.baseline_form, site.candidate_form
     difference = site.difference
     if baseline.shape != candidate.shape:
@@ -86,18 +104,40 @@ def tolerance_problem(site: Measurement) -> str | None:
     if difference and difference.beyond:
         exceeding = f"{difference.beyond:,} of the values at {_place(site)} exceed the tolerance"
         return f"at least {exceeding}" if site.sampled else exceeding
-
-    unchecked = f"the tolerance cannot be checked at {_place(site)}"
-    advice = "record both runs with a larger --keep or reprotrack.keep"
     if not have_distance(baseline.dtype, candidate.dtype):
-        return f"{unchecked}: {baseline.dtype} and {candidate.dtype} values have no distance"
-    if difference is None:
-        return f"{unchecked}: that tensor was not kept ({advice})"
-    # If the digests differ and the kept values do not, those are not all that was digested.
-    missed_the_difference = not difference.differing and baseline.dtype == candidate.dtype
-    if site.sampled or missed_the_difference:
-        return f"{unchecked}: that tensor was not kept whole ({advice})"
+        return _unchecked(site, f"{baseline.dtype} and {candidate.dtype} values have no distance")
+    if difference is None or site.sampled:
+        return _estimate_problem(site, tolerance, norm)
+    if not difference.differing and baseline.dtype == candidate.dtype:
+        # The digests differ and the kept values do not, so those are not all that was digested.
+        return _unchecked(site, f"that tensor was not kept whole ({_KEEP_MORE})")
     return None
+
+
+def _estimate_problem(site: Measurement, tolerance: Tolerance, norm: float) -> str | None:
+    l2 = site.l2
+    if l2 is None or l2.source == "sample":
+        return _unchecked(site, f"that tensor was not kept{' whole' if site.sampled else ''} ({_KEEP_MORE})")
+    if not math.isfinite(l2.error):
+        return _unchecked(site, f"it holds NaN, infinite or huge values, and was not kept whole ({_KEEP_MORE})")
+    ours, theirs = DTYPES[site.baseline_form.dtype].rounding, DTYPES[site.candidate_form.dtype].rounding
+    rounding = ours if ours == theirs or not ours else math.nan
+    allowed = float(allowed_error(tolerance, rounding, norm if l2.source == "phase" else l2.norm))
+    if MARGIN * l2.error < allowed:
+        return None
+    if l2.source == "phase":
+        found = f"the {l2.tensors:,} differing tensors of its phase have an L2 error of about {l2.error:.2g} in all"
+        exceeds = l2.error > MARGIN * l2.tensors**0.5 * float(allowed_error(tolerance, rounding, l2.norm))
+    else:
+        found = f"its L2 error is {'at most' if l2.at_most else 'about'} {l2.error:.2g}"
+        exceeds = l2.error > MARGIN * allowed
+    if exceeds and not l2.at_most:
+        return f"by an estimate, the tolerance is exceeded at {_place(site)}: {found}, and {allowed:.2g} is allowed"
+    return _unchecked(site, f"{found}, and an estimate has to be under {allowed / MARGIN:.2g} ({_KEEP_MORE})")
+
+
+def _unchecked(site: Measurement, why: str) -> str:
+    return f"the tolerance cannot be checked at {_place(site)}: {why}"
 
 
 def _doubts(baseline: Record, candidate: Record, pairs: list[TracePair]) -> Iterator[str]:

@@ -15,6 +15,7 @@ import numpy as np
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.pairing import match
 from reprotrack.diff.steps import StepReader
+from reprotrack.numerics.digest import joint_digest
 from reprotrack.results.comparison import Divergence, WrittenFile
 from reprotrack.schema.record import Record
 from reprotrack.schema.run import MANY_FILES
@@ -84,6 +85,23 @@ class FilePair(NamedTuple):
         # The digest also covers values that the user leaves out. Saves of one step were compared value by value.
         in_one_step = ours.form.shape[0] == theirs.form.shape[0] + self.traces.offset
         return in_one_step and self.traces.ignores_a_saved_value
+
+    @property
+    def holds_compared_values(self) -> bool:
+        """Whether both hold just what one step saved into them, and that was paired value by value."""
+        ours, theirs = self.baseline, self.candidate
+        if not (ours and ours.values and theirs and theirs.values):
+            return False
+        number = ours.values.form.numel
+        if number != theirs.values.form.numel + self.traces.offset or number not in self.traces.shared_steps:
+            return False
+        step = self.traces.step(number)
+        saved = [step.entries(pair) for pair in step.in_phase("saved").tolist()]
+        saved = [
+            entries for entries in saved if (entries[0].site.file, entries[1].site.file) == (ours.name, theirs.name)
+        ]
+        joint = [joint_digest([entries[side].digest for entries in saved]) for side in (0, 1)]
+        return joint == [ours.values.digest, theirs.values.digest]
 
     @property
     def is_ignored(self) -> bool:

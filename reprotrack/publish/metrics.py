@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,7 +12,7 @@ import numpy as np
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.publish.target_run import TargetRun
-from reprotrack.results.comparison import Comparison
+from reprotrack.results.comparison import Comparison, GrowthPoint, LayerErrors
 from reprotrack.schema.record import Record, in_common_format
 from reprotrack.schema.trace import Trace
 from reprotrack.schema.trace_format import HAS_LOSS
@@ -56,6 +57,8 @@ class MetricLogger:
             for key in compared:
                 if key in record.traces and key in baseline.traces and f"deltas {key}" not in self._series:
                     self._series[f"deltas {key}"] = DistanceSeries(baseline, record, key)
+            if final and comparison and comparison.layers:
+                self._send("layers", layer_points(comparison.layers[0], record.info.started))
         for name, series in self._series.items():
             self._send(name, series.new_points(final))
         self._note_progress()
@@ -87,6 +90,13 @@ def is_sampled(steps: np.ndarray) -> np.ndarray:
     doublings = np.floor(np.log2(np.maximum(steps // EVERY_STEP_UNTIL, 1))).astype(np.int64)
     stride = (EVERY_STEP_UNTIL // POINTS_PER_DOUBLING) << doublings
     return (steps < EVERY_STEP_UNTIL) | (steps % stride == 0)
+
+
+def layer_points(errors: LayerErrors, started: float) -> Iterator[Point]:
+    """A site's place in the order of computation stands in for the step."""
+    for number, (phase, _, error) in enumerate(errors.layers):
+        if math.isfinite(error):
+            yield Point(keys.ERROR_BY_LAYER + phase, error, int(started * 1000), number)
 
 
 def _settled_steps(trace: Trace, final: bool) -> int:
@@ -160,6 +170,8 @@ class DistanceSeries(_TraceSeries):
         loss_ulps, has_loss = self._growth.loss_ulps(start, end)
         for index, step in enumerate(range(start, end)):
             ulp: int | None
+            measured: GrowthPoint | None = None
+            loss_ulp = int(loss_ulps[index]) if has_loss[index] else None
             if equal_hashes[index]:
                 differs, ulp = False, 0
             elif self._differs and same_sites[index] and not sampled[index]:
@@ -167,18 +179,26 @@ class DistanceSeries(_TraceSeries):
                 differs, ulp = True, None
             else:
                 measured = next(self._growth.points(step, step + 1))
-                differs, ulp = measured.differs, measured.max_ulp
-            is_marked = self._count_step(differs, max(ulp or 0, int(loss_ulps[index])))
+                differs, ulp, loss_ulp = measured.differs, measured.max_ulp, measured.loss_ulp
+            is_marked = self._count_step(differs, max(ulp or 0, loss_ulp or 0))
             if not sampled[index] and not is_marked:
                 continue
             if ulp is not None:
                 yield self._point(keys.ULP, ulp, step)
-            if has_loss[index]:
-                yield self._point(keys.LOSS_ULP, int(loss_ulps[index]), step)
+            if loss_ulp is not None:
+                yield self._point(keys.LOSS_ULP, loss_ulp, step)
+            if measured:
+                yield from self._errors(measured)
             if is_marked or step < 100 or step % 10 == 0:
                 yield from self._totals(step)
         if final and self._last_step_with_totals < end - 1:
             yield from self._totals(end - 1)
+
+    def _errors(self, measured: GrowthPoint) -> Iterator[Point]:
+        """Without zeros, so that they can be drawn on a log scale."""
+        for name, error in measured.errors.items():
+            if 0 < error < math.inf:
+                yield self._point(keys.ERROR + name, error, measured.step)
 
     def _count_step(self, differs: bool, ulp: int) -> bool:
         """Returns whether the step is to be logged because a divergence begins or ends with it."""

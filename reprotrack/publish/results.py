@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,9 +13,9 @@ from reprotrack.publish.metrics import MetricLogger
 from reprotrack.publish.target_run import TargetRun, fact_params, reopen
 from reprotrack.report.explanation import explanation_text
 from reprotrack.report.html import comparison_page
-from reprotrack.report.plain import strict_json
+from reprotrack.report.plain import jsonable, strict_json
 from reprotrack.report.run_description import description
-from reprotrack.report.wording import place_text
+from reprotrack.report.wording import error_text, place_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.schema.facts import Fact
@@ -98,6 +99,8 @@ def store_comparison(target: TargetRun, comparison: Comparison, explanation: Exp
     report = target.artifact_path(keys.REPORT)
     if explanation or not was_explained:  # a report that shows the reruns is worth more than a new one without
         target.log_text(comparison_page(comparison, explanation), keys.REPORT)
+        if comparison.layers:
+            target.log_text(_layers_table(comparison), keys.LAYERS)
         link = Links("").artifact(target.experiment_id, target.run_id, report)
         tags = _description_tags(target, description(comparison, explanation, link)) | _verdict_tags(comparison)
         if not is_repeat:
@@ -108,15 +111,24 @@ def store_comparison(target: TargetRun, comparison: Comparison, explanation: Exp
     target.update_receipt(report=report, judged=_summed_up(comparison))
 
 
+def _layers_table(comparison: Comparison) -> str:
+    """In the shape of MLflow's tables."""
+    rows = [(errors.step, number, *layer) for errors in comparison.layers for number, layer in enumerate(errors.layers)]
+    columns = ("step", "number", "phase", "site", "relative_error")
+    return json.dumps(jsonable({"columns": columns, "data": rows}))
+
+
 def _summed_up(comparison: Comparison) -> str:
     return f"{comparison.baseline.id} {comparison.verdict} {comparison.steps_compared} {comparison.tolerance}"
 
 
 def _verdict_tags(comparison: Comparison) -> dict[str, str | None]:
-    tags: dict[str, str | None] = dict.fromkeys([keys.FIRST_STEP, keys.FIRST_SITE, keys.SUSPECT])
+    tags: dict[str, str | None] = dict.fromkeys([keys.FIRST_STEP, keys.FIRST_SITE, keys.FIRST_ERROR, keys.SUSPECT])
     if first := comparison.first_divergence:
         tags[keys.FIRST_STEP] = str(first.step)
         tags[keys.FIRST_SITE] = f"{first.phase} {first.label}"
+        if first.relative_error is not None:
+            tags[keys.FIRST_ERROR] = error_text(first.relative_error)
     if comparison.suspects:
         tags[keys.SUSPECT] = comparison.suspects[0].id
     tags[keys.BASELINE] = comparison.baseline.name

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from reprotrack.report.wording import error_text
 from reprotrack.results.comparison import Cell, Comparison, Divergence, GrowthPoint, SiteMap
 
 _ROWS = 40  # about; more sites than this share rows
 _BARS = 16
-# The upper end of each shade but the last, in ULP.
-_SHADES = (4, 1000, 1_000_000)
+# The upper end of each shade but the last, as a relative error.
+_SHADES = (1e-6, 1e-4, 1e-2)
 _SEVERITY = {"absent": 0, "equal": 1, "one-sided": 2, "differs": 3}
 
 
@@ -91,13 +92,20 @@ def _short_number(number: int) -> str:
 
 
 def _shade(cell: Cell) -> str:
-    if cell.state != "differs" or cell.max_ulp is None:
+    if cell.state != "differs" or cell.l2 is None:
         return cell.state
-    return f"ulp{sum(cell.max_ulp > limit for limit in _SHADES)}"
+    return f"size{sum(_size(cell) > limit for limit in _SHADES)}"
+
+
+def _size(cell: Cell) -> float:
+    """An unknown error comes before every known one, and NaN after."""
+    if cell.l2 is None:
+        return -1.0
+    return math.inf if math.isnan(cell.l2.relative) else cell.l2.relative
 
 
 def _worst(cells: Sequence[Cell]) -> Cell:
-    return max(cells, key=lambda cell: (_SEVERITY[cell.state], cell.max_ulp is not None, cell.max_ulp or 0))
+    return max(cells, key=lambda cell: (_SEVERITY[cell.state], _size(cell), cell.max_ulp or 0))
 
 
 def _patches(cells: Sequence[Cell], steps: Sequence[int]) -> tuple[MapPatch, ...]:
@@ -115,9 +123,13 @@ def _tip(cell: Cell, first_step: int, last_step: int) -> str:
     if cell.state == "equal":
         return ""
     tip = f"step {first_step}" if first_step == last_step else f"steps {first_step}–{last_step}"
+    sizes = []
+    if cell.l2:
+        error = error_text(cell.l2.relative)
+        sizes.append(f"{error} in its phase" if cell.l2.source == "phase" else error)
     if cell.max_ulp is not None:
-        tip += f": {cell.max_ulp:,} ULP"
-    return tip
+        sizes.append(f"{cell.max_ulp:,} ULP")
+    return f"{tip}: {', '.join(sizes)}" if sizes else tip
 
 
 def _site_groups(found: SiteMap, origin: int | None) -> list[list[int]]:
@@ -147,7 +159,7 @@ def _site_groups(found: SiteMap, origin: int | None) -> list[list[int]]:
     return groups
 
 
-def _spaced(candidates: Sequence[Tick]) -> tuple[Tick, ...]:
+def spaced(candidates: Sequence[Tick]) -> tuple[Tick, ...]:
     """Keeps the earlier of two labels that would touch on a narrow page."""
     kept: list[Tick] = []
     for tick in candidates:
@@ -192,9 +204,7 @@ def _column_ticks(steps: Sequence[int], origin: int | None) -> tuple[Tick, ...]:
     columns = [0, len(steps) - 1, *_middle_and_quarters(len(steps))]
     if origin is not None:
         columns.insert(0, origin)
-    return _spaced(
-        [Tick(100 * (column + 0.5) / len(steps), str(steps[column]), column == origin) for column in columns]
-    )
+    return spaced([Tick(100 * (column + 0.5) / len(steps), str(steps[column]), column == origin) for column in columns])
 
 
 class _GrowthScale:
@@ -226,30 +236,41 @@ class _GrowthScale:
         return Dot(self.x(point.step), self.y(ulp), tip)
 
 
-def growth(comparison: Comparison) -> GrowthChart | None:
-    """From a little before the first divergence."""
+def growth_points(comparison: Comparison) -> list[GrowthPoint]:
+    """From a little before the first divergence. Empty unless there are two or more."""
     first = comparison.first_divergence
-    if not first or len(comparison.growth) < 2:
-        return None
+    if not first or not comparison.growth:
+        return []
     last = comparison.growth[-1].step
     start = max(comparison.growth[0].step, first.step - max(4, (last - first.step) // 10))
     points = [point for point in comparison.growth if point.step >= start]
+    return points if len(points) > 1 else []
+
+
+def step_ticks(points: Sequence[GrowthPoint], first: Divergence) -> tuple[Tick, ...]:
+    start, last = points[0].step, points[-1].step
+    steps = [first.step, last, start, *(start + part for part in _middle_and_quarters(last - start))]
+    ticks = [Tick(round(100 * (step - start) / (last - start), 3), str(step), step == first.step) for step in steps]
+    return spaced([tick for tick in ticks if tick.at <= 100])
+
+
+def growth(comparison: Comparison) -> GrowthChart | None:
+    """In ULP."""
+    points = growth_points(comparison)
     distances = {
-        "output": [(point, point.max_ulp) for point in points if point.max_ulp is not None],
+        "outputs": [(point, point.max_ulp) for point in points if point.max_ulp is not None],
         "loss": [(point, point.loss_ulp) for point in points if point.loss_ulp is not None],
     }
-    largest = max((ulp for _, ulp in distances["output"] + distances["loss"]), default=0)
-    if not largest or last == start:
+    largest = max((ulp for _, ulp in distances["outputs"] + distances["loss"]), default=0)
+    if not largest or not comparison.first_divergence:
         return None
 
-    scale = _GrowthScale(start, last, largest)
+    scale = _GrowthScale(points[0].step, points[-1].step, largest)
     series = {}
     for name, measured in distances.items():
         if measured:
             series[name] = tuple(scale.dot(name, point, ulp) for point, ulp in measured)
-    labelled = [first.step, last, start, *(start + part for part in _middle_and_quarters(last - start))]
-    across = _spaced([Tick(scale.x(step), str(step), step == first.step) for step in labelled])
-    return GrowthChart(series, across, scale.grid())
+    return GrowthChart(series, step_ticks(points, comparison.first_divergence), scale.grid())
 
 
 def histogram(counts: Sequence[int], nonfinite: int) -> tuple[Bar, ...]:

@@ -10,6 +10,7 @@ from reprotrack.report.wording import (
     change_text,
     count,
     covered_text,
+    error_text,
     fact_text,
     files_text,
     labelled,
@@ -113,12 +114,12 @@ def _divergence_lines(comparison: Comparison, first: Divergence) -> Iterator[str
     if state := state_text(first):
         place += f"   ({state})"
     sizes = [size_text(first)]
-    if nearest := comparison.nearest_measured:
+    if first.l2 is None and (nearest := comparison.nearest_measured):
         sizes.append(f"nearest measured: {place_text(nearest)}: {size_text(nearest)}")
     yield from labelled("First at", [place])
     yield from labelled("Size", sizes)
     if first.trace != SIDE:
-        yield from labelled("Growth", [_growth_text(comparison, first)])
+        yield from labelled("Growth", _growth_lines(comparison, first))
     yield from _coverage_lines(comparison)
 
 
@@ -126,13 +127,27 @@ def _coverage_lines(comparison: Comparison) -> Iterator[str]:
     return labelled("Coverage", (f"only the {gap.side} has {place_text(gap.first)}" for gap in comparison.gaps))
 
 
-def _growth_text(comparison: Comparison, first: Divergence) -> str:
+def _growth_lines(comparison: Comparison, first: Divergence) -> Iterator[str]:
     text = spread_text(comparison)
     later = [point for point in comparison.growth if point.step >= first.step]
     with_losses = [point for point in later if None not in (point.baseline_loss, point.candidate_loss)]
     if with_losses:
-        text += f"; {_loss_text(with_losses)}"
-    return text
+        text += f"; {_loss_text(with_losses)}{_sums_text(with_losses[-1])}"
+    yield text
+    with_errors = [point for point in later if any(point.errors.values())]
+    if with_errors:
+        last = with_errors[-1]
+        errors = ", ".join(f"{name} {error_text(error)}" for name, error in last.errors.items())
+        yield f"relative error at step {last.step}: {errors}"
+
+
+def _sums_text(point: GrowthPoint) -> str:
+    """For a step with several backward passes."""
+    counts = {"baseline": point.baseline_losses, "candidate": point.candidate_losses}
+    sums = [f"the {side}'s is the sum of {losses:,}" for side, losses in counts.items() if losses > 1]
+    if sums and point.baseline_losses == point.candidate_losses:
+        sums = [f"each is the sum of {point.baseline_losses:,}"]
+    return f"; {' and '.join(sums)} backward passes" if sums else ""
 
 
 def _loss_text(points: Sequence[GrowthPoint]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from reprotrack.report.wording import (
     aligned,
     count,
+    error_text,
     files_text,
     labelled,
     one_line,
@@ -18,7 +19,7 @@ from reprotrack.report.wording import (
 )
 from reprotrack.results.comparison import EXIT_CODES, Comparison, ComparisonTable, Divergence, UnreadableRun
 
-_COLUMNS = ["Candidate", "Id", "Verdict", "First at", "Max ULP", "Top suspect"]
+_COLUMNS = ["Candidate", "Id", "Verdict", "First at", "Error", "Max ULP", "Top suspect"]
 _IDENTICAL_ROWS = 20  # more of them are counted, not listed
 
 
@@ -42,13 +43,21 @@ def table_text(table: ComparisonTable, refs: Sequence[str] = ()) -> str:
 def _cells(row: Comparison | UnreadableRun) -> list[str]:
     cells = [row.candidate.name, row.candidate.id[:8], row.verdict]
     if isinstance(row, Comparison) and row.first_divergence:
-        cells += [place_text(row.first_divergence), _ulp_text(row.first_divergence)]
+        first = row.first_divergence
+        cells += [place_text(first), _error_text(first), _ulp_text(first)]
         cells.append(row.suspects[0].id if row.suspects else "")
     elif row.verdict != "identical":
         cells.append(row.reason)
     elif isinstance(row, Comparison) and (files := files_text(row.files, 3)):
         cells.append(files)
     return cells
+
+
+def _error_text(first: Divergence) -> str:
+    if first.l2 is None:
+        return ""
+    mark = "" if first.l2.source == "values" else "~"
+    return f"{'<' if first.l2.at_most else mark}{error_text(first.l2.relative)}"
 
 
 def _ulp_text(first: Divergence) -> str:

@@ -14,7 +14,7 @@ from typing import TypeVar
 import jinja2
 from markupsafe import Markup, escape
 
-from reprotrack.report import charts, wording
+from reprotrack.report import charts, error_charts, wording
 from reprotrack.results.comparison import Comparison, Suspect
 from reprotrack.results.explanation import Change, Explanation
 from reprotrack.text import printable
@@ -56,6 +56,8 @@ def comparison_page(comparison: Comparison, explanation: Explanation | None = No
         explanation=explanation,
         map=charts.site_map(comparison),
         growth=charts.growth(comparison),
+        errors_by_step=error_charts.errors_by_step(comparison),
+        errors_by_layer=error_charts.errors_by_layer(comparison),
         measured=measured,
         bars=bars,
         tables=_fact_tables(comparison),
@@ -77,6 +79,7 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         place=wording.place_text,
         size=wording.size_text,
+        size_parts=wording.size_parts,
         state=wording.state_text,
         spread=wording.spread_text,
         covered=wording.covered_text,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
 from typing import Protocol
 
-from reprotrack.numerics.difference import Difference
+from reprotrack.numerics.difference import Difference, L2Error
+from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.results.comparison import Comparison, Divergence, Location, Measurement, WrittenFile
 from reprotrack.results.public_comparison import PublicLocation
 from reprotrack.schema.selection import Selection
@@ -139,22 +141,65 @@ def place_text(at: Location) -> str:
 
 
 def size_text(site: Measurement) -> str:
-    """`6 of 40 values, max 2 ULP, mean 1.2 (absolute 2.4e-07, relative 1.2e-07)`, or why there are no figures."""
-    difference = site.difference
-    parts = []
+    """`1.2e-07 relative, about one float32 rounding; 6 of 40 values, max 2 ULP, …`, or why there are no figures."""
+    return "; ".join(size_parts(site))
+
+
+def size_parts(site: Measurement) -> list[str]:
+    """The most telling comes first."""
     if site.phase == "file":
-        return "not measured: only a hash of the file is recorded"
+        return ["not measured: only a hash of the file is recorded"]
+    difference = site.difference
+    parts = [_l2_text(site, site.l2)] if site.l2 else []
     if site.baseline_form != site.candidate_form:
         parts.append(f"{_form_text(site.baseline_form)} → {_form_text(site.candidate_form)}")
-    elif difference is None:
-        return "not measured: the values were not kept"
-    elif not difference.differing:
-        return f"not measured: the {difference.total:,} values kept as a sample are equal"
-    if difference is not None:
+    if difference and (difference.differing or site.baseline_form != site.candidate_form):
         parts.append(_figures_text(site, difference))
         if site.sampled:
             parts.append("lower bounds")
-    return "; ".join(parts)
+    if parts:
+        return parts
+    if difference is None:
+        return ["not measured: the values were not kept"]
+    return [f"not measured: the {difference.total:,} values kept as a sample are equal"]
+
+
+def error_text(error: float) -> str:
+    """A relative error: `0.13`, `4.1e-05`."""
+    return f"{error:.1e}" if 0 < error < 0.01 else f"{error:.2g}"
+
+
+def _l2_text(site: Measurement, l2: L2Error) -> str:
+    if math.isnan(l2.relative):
+        is_counted = site.difference and site.difference.nonfinite
+        return "no finite error" if is_counted else "no estimate: it holds NaN, infinite or huge values"
+    if not l2.norm and l2.error:
+        text = f"{l2.error:.2g} in the L2 norm, where the baseline is zero"
+    else:
+        text = f"{error_text(l2.relative)} relative{_roundings_text(site, l2)}"
+    if l2.at_most:
+        text = f"under {text}"
+    if l2.source == "phase":
+        tensors = "outputs" if site.phase == "forward" else _COVERED_WORDS[site.phase]
+        return f"{text} (estimated for the whole phase: {tensors} that differ at {l2.tensors:,} sites)"
+    return text + {"values": "", "sketch": " (estimated)", "sample": " (in a sample)"}[l2.source]
+
+
+def _roundings_text(site: Measurement, l2: L2Error) -> str:
+    """Against the coarser of the two dtypes."""
+    dtype = max(site.baseline_form.dtype, site.candidate_form.dtype, key=lambda name: DTYPES[name].rounding)
+    if not (DTYPES[dtype].rounding and 0 < l2.relative < math.inf):
+        return ""
+    roundings = l2.relative / DTYPES[dtype].rounding
+    if roundings < 0.5:
+        return f", less than one {dtype} rounding"
+    if l2.at_most:
+        return ""
+    if roundings < 2.5:
+        return f", about one {dtype} rounding"
+    rounded = float(f"{roundings:.2g}")
+    number = f"{rounded:,.0f}" if rounded < 1e9 else f"{rounded:.1e}"
+    return f", about {number} {dtype} roundings"
 
 
 def _form_text(form: Form) -> str:
@@ -169,7 +214,7 @@ def _figures_text(site: Measurement, difference: Difference) -> str:
         if difference.differing > 1:
             text += f", mean {difference.mean_ulp or 0:,.1f}"
     if difference.differing > difference.nonfinite:
-        text += f" (absolute {difference.max_abs:.2g}, relative {difference.max_rel:.2g})"
+        text += f" (absolute {difference.max_abs:.2g})"
     if difference.nonfinite:
         text += f", {difference.nonfinite:,} NaN or infinite"
     return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
-from reprotrack.numerics.difference import Difference, Tolerance
+from reprotrack.numerics.difference import Difference, L2Error, Tolerance
 from reprotrack.schema.facts import Category
 from reprotrack.schema.run import Note
 from reprotrack.schema.selection import Selection
@@ -55,12 +55,18 @@ class Location:
 
 @dataclass(frozen=True)
 class Measurement(Location):
-    """A site whose digests differ, and by how much where both tensors were kept."""
+    """A site whose digests differ, and by how much."""
 
     baseline_form: Form = Form("", ())  # noqa: RUF009  (a tuple)
     candidate_form: Form = Form("", ())  # noqa: RUF009
     difference: Difference | None = None  # None if not kept, or if the shapes differ
     sampled: bool = False  # the figures come from a sample, so they are lower bounds
+    l2: L2Error | None = None  # None if the shapes differ, or a record has no sketch of it
+
+    @property
+    def relative_error(self) -> float | None:
+        """|a - b| / |a| in the L2 norm."""
+        return self.l2.relative if self.l2 else None
 
     @property
     def has_figures(self) -> bool:
@@ -116,11 +122,45 @@ class GrowthPoint:
     loss_ulp: int | None = None
     differing_sites: int | None = None
     max_ulp: int | None = None  # over the module outputs that were kept, so a lower bound
+    baseline_losses: int = 1  # a step with several backward passes has the sum of their losses
+    candidate_losses: int = 1
+    # Relative L2 errors, each over the tensors of its kind that differ.
+    output_error: float | None = None
+    gradient_error: float | None = None
+    weight_error: float | None = None  # parameters and buffers
+
+    @property
+    def loss_error(self) -> float | None:
+        if self.baseline_loss is None or self.candidate_loss is None:
+            return None
+        return L2Error(abs(self.baseline_loss - self.candidate_loss), abs(self.baseline_loss), "values").relative
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """Those that are known, by the names that charts and metrics give them."""
+        errors = self.output_error, self.loss_error, self.gradient_error, self.weight_error
+        named = zip(("outputs", "loss", "gradients", "weights"), errors, strict=True)
+        return {name: error for name, error in named if error is not None}
+
+
+class LayerError(NamedTuple):
+    phase: str
+    site: str  # its label
+    relative_error: float
+
+
+@dataclass(frozen=True)
+class LayerErrors:
+    """One step's outputs, gradients and parameters, each in the order computed. A large model is thinned out."""
+
+    step: int
+    layers: tuple[LayerError, ...]
 
 
 class Cell(NamedTuple):
     state: Literal["absent", "equal", "differs", "one-sided"]
     max_ulp: int | None = None  # where it was measured; a lower bound
+    l2: L2Error | None = None
 
 
 @dataclass(frozen=True)
@@ -197,9 +237,11 @@ class Comparison:
     nearest_measured: Measurement | None = None  # offered where the first site has no figures
     differing_sites: tuple[Measurement, ...] = ()  # the first few of the first divergent step
     beyond_tolerance: Measurement | None = None  # the first site that fails the tolerance, or cannot be checked
+    tensors_estimated: int = 0  # that passed the tolerance by an estimate, and not value by value
     steps_compared: int = 0
     steps_differing: int = 0  # from the first divergence on
     growth: tuple[GrowthPoint, ...] = ()  # at the map's steps, which include the loss's largest distance
+    layers: tuple[LayerErrors, ...] = ()  # at up to two steps: an early one and a late one
     site_map: SiteMap = SiteMap()
     suspects: tuple[Suspect, ...] = ()  # most likely first; empty unless a digest differs
     folded: tuple[Suspect, ...] = ()  # the other differing facts, each with why it should not matter

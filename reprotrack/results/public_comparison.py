@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from reprotrack.numerics.difference import Tolerance
+from reprotrack.numerics.difference import ErrorSource, Tolerance
 from reprotrack.results.comparison import (
     Comparison,
     ComparisonTable,
@@ -63,6 +63,10 @@ class PublicForm:
 
 @dataclass(frozen=True, kw_only=True)
 class PublicMeasurement(PublicLocation):
+    relative_error: Number | None = None
+    relative_error_from: ErrorSource | None = None
+    relative_error_tensors: int | None = None
+    relative_error_at_most: bool = False
     max_ulp: int | None = None
     mean_ulp: float | None = None
     max_abs: Number | None = None
@@ -127,6 +131,12 @@ class PublicGrowthPoint:
     loss_ulp: int | None
     output_ulp: int | None
     sites_differing: int | None
+    # An audit's stored result may lack these.
+    baseline_losses: int | None = None
+    candidate_losses: int | None = None
+    output_error: Number | None = None
+    gradient_error: Number | None = None
+    weight_error: Number | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +170,7 @@ class PublicComparison:
     covered: Covered = field(default_factory=Covered)
     files: tuple[WrittenFile, ...] = ()
     blind_spots: tuple[str, ...] = ()
+    tensors_estimated: int = 0
 
 
 @dataclass(frozen=True)
@@ -220,6 +231,7 @@ def public_comparison(comparison: Comparison) -> PublicComparison:
         covered=comparison.covered,
         files=comparison.files,
         blind_spots=comparison.blind_spots,
+        tensors_estimated=comparison.tensors_estimated,
     )
 
 
@@ -232,18 +244,26 @@ def public_location(at: Location) -> PublicLocation:
 
 
 def _measurement(site: Measurement) -> PublicMeasurement:
-    unmeasured = PublicMeasurement(
+    public = PublicMeasurement(
         **vars(public_location(site)),
         file=site.file or None,
         lower_bound=site.sampled,
         baseline=PublicForm(*site.baseline_form),
         candidate=PublicForm(*site.candidate_form),
     )
+    if site.l2:
+        public = replace(
+            public,
+            relative_error=site.l2.relative,
+            relative_error_from=site.l2.source,
+            relative_error_tensors=site.l2.tensors,
+            relative_error_at_most=site.l2.at_most,
+        )
     difference = site.difference
     if difference is None:
-        return unmeasured
+        return public
     return replace(
-        unmeasured,
+        public,
         max_ulp=site.max_ulp,
         mean_ulp=None if site.max_ulp is None else difference.mean_ulp,
         max_abs=difference.max_abs,
@@ -286,4 +306,9 @@ def _growth_point(point: GrowthPoint) -> PublicGrowthPoint:
         loss_ulp=point.loss_ulp,
         output_ulp=point.max_ulp,
         sites_differing=point.differing_sites,
+        baseline_losses=point.baseline_losses,
+        candidate_losses=point.candidate_losses,
+        output_error=point.output_error,
+        gradient_error=point.gradient_error,
+        weight_error=point.weight_error,
     )

@@ -37,6 +37,7 @@ BASELINE = "reprotrack.baseline"
 BASELINE_ID = "reprotrack.baseline_id"
 FIRST_STEP = "reprotrack.first_step"
 FIRST_SITE = "reprotrack.first_site"
+FIRST_ERROR = "reprotrack.first_error"
 SUSPECT = "reprotrack.suspect"
 OUTCOME = "reprotrack.outcome"
 CAUSE = "reprotrack.cause"
@@ -55,6 +56,8 @@ CAUSE_PARAM = "_cause."
 # Metrics.
 LOSS = "loss"
 STEP_HASH = "reprotrack.step_hash"
+ERROR = "reprotrack.error."  # then outputs, loss, gradients or weights
+ERROR_BY_LAYER = "reprotrack.error_by_layer."  # then a phase
 ULP = "reprotrack.ulp"
 LOSS_ULP = "reprotrack.loss_ulp"
 MAX_ULP_SO_FAR = "reprotrack.max_ulp_so_far"
@@ -63,6 +66,7 @@ DIFFERING_STEPS = "reprotrack.differing_steps"
 # Artifacts.
 RECORD = "record"
 REPORT = "report.html"
+LAYERS = "error_by_layer.json"
 
 KEY_LENGTH = 250
 PARAM_LENGTH = 6000

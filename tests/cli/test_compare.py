@@ -31,7 +31,9 @@ def test_the_text_leads_with_the_answer_and_ends_with_the_next_command(runs):
         "DIVERGED  base → other",
         "First at  step 3, forward, fc   (the model's inputs and weights were identical)",
     ]
-    assert lines[2].startswith("Size      1 of 6 values, max 2 ULP (absolute 2.4e-07")
+    assert lines[2].startswith(
+        "Size      6.5e-08 relative, about one float32 rounding; 1 of 6 values, max 2 ULP (absolute 2.4e-07"
+    )
     assert lines[4].startswith("Suspects  1. env.OMP_NUM_THREADS  1 → 2")
     assert lines[-1] == "Next      reprotrack explain base other"
     assert "host.name" not in "".join(lines)
@@ -58,7 +60,7 @@ def test_exit_codes(runs, arguments, verdict, code):
 def test_several_candidates_give_a_table(runs):
     lines = reprotrack("compare", "base", "same", "other", "short", code=1).stdout.splitlines()
     assert lines[0] == "DIVERGED  base → 3 candidates: 1 diverged, 1 inconclusive, 1 identical"
-    assert lines[3].split()[2:] == ["diverged", "step", "3,", "forward,", "fc", "2", "env.OMP_NUM_THREADS"]
+    assert lines[3].split()[2:] == ["diverged", "step", "3,", "forward,", "fc", "6.5e-08", "2", "env.OMP_NUM_THREADS"]
     assert lines[-1] == "Next      reprotrack compare base other"
 
 

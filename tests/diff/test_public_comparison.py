@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -17,5 +18,5 @@ def test_the_json_of_a_comparison_decodes_to_its_type_again():
 
     decoded = msgspec.json.decode(strict_json(found), type=PublicComparison)
     assert decoded.growth[2].candidate_loss == "nan"
-    assert decoded.first_divergence == found.first_divergence
+    assert decoded.first_divergence == replace(found.first_divergence, relative_error="nan")
     assert jsonable(decoded) == json.loads(strict_json(found))

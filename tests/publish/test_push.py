@@ -66,7 +66,11 @@ def test_a_baseline_gives_the_verdict_curves_description_and_links():
     )
     assert [value for _, value in history(run_id, keys.ULP)] == [0, 0, 0, 3, 0]
     assert [value for _, value in history(run_id, keys.MAX_ULP_SO_FAR)] == [0, 0, 0, 3, 3]
-    assert "report.html" in artifacts(run_id)
+    error = 3 * 2**-23 / 10**0.5
+    assert history(run_id, keys.ERROR + "outputs") == [(3, pytest.approx(error))]
+    assert history(run_id, keys.ERROR_BY_LAYER + "forward") == [(0, pytest.approx(error))]
+    assert data.tags[keys.FIRST_ERROR] == "1.1e-07"
+    assert {"report.html", "error_by_layer.json"} <= set(artifacts(run_id))
     ui, mode = "http://127.0.0.1:5000/#", "workflowType=machine_learning"
     assert link_lines(folder, base) == [
         f"Report    {ui}/experiments/1/runs/{run_id}/artifacts/report.html?{mode}",

@@ -9,7 +9,7 @@ import pytest
 from reprotrack.diff.array_files import compare_array_files
 from reprotrack.diff.compare import compare_records
 from reprotrack.numerics.difference import Tolerance
-from reprotrack.report import charts
+from reprotrack.report import charts, error_charts
 from reprotrack.report.html import comparison_page
 from reprotrack.results.comparison import Cell, SiteMap, Suspect
 from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, OperatorSide, Untested
@@ -89,11 +89,27 @@ class Page(HTMLParser):
 
 def test_the_answer_comes_first_and_the_evidence_after_it():
     page = Page(comparison_page(diverged(), explained()))
-    assert " ".join(page.ids) == "answer map origin growth histogram sites suspects trials differences"
+    assert " ".join(page.ids) == "answer map origin errors growth histogram sites suspects trials differences"
     answer = page.text.partition("Where it began")[0]
     assert "Cause config.optim.lr 0.01 → x confirmed in 1 trial" in answer
     assert "step 3, forward, net.linear0" in answer
     assert "1 of 3 values, max 2 ULP" in answer
+
+
+def test_the_error_is_drawn_by_step_and_by_layer():
+    def run(factor):
+        sites = Site("forward", "fc"), Site("gradient", "fc.weight")
+        return [
+            [(site, np.float64([1 + factor * 10 ** (step + n)])) for n, site in enumerate(sites)] for step in range(3)
+        ]
+
+    comparison = compared(run(0), run(1e-5))
+    outputs = error_charts.errors_by_step(comparison).series["outputs"]
+    assert [dot.tip for dot in outputs] == [f"step {step}: outputs 1.0e-0{5 - step}" for step in range(3)]
+    assert outputs[0].y - outputs[1].y == pytest.approx(outputs[1].y - outputs[2].y) and outputs[0].y > outputs[1].y
+    text = Page(comparison_page(comparison)).text
+    assert "fc.weight: 1.0e-04" in text.partition("Error by layer, in step 0")[2].partition("in step 2")[0]
+    assert "Size 1.0e-05 relative, about 9.0e+10 float64 roundings" in text
 
 
 def test_a_suspect_is_not_called_a_cause():
@@ -169,7 +185,7 @@ def test_one_divergent_step_in_100_000_is_drawn():
     drawn = charts.site_map(comparison)
     row = next(row for row in drawn.rows if row.origin is not None)
     (patch,) = (patch for patch in row.patches if patch.shade != "equal")
-    assert (row.label, patch.tip, patch.column) == ("net.linear0", "step 61234: 2 ULP", row.origin)
+    assert (row.label, patch.tip, patch.column) == ("net.linear0", "step 61234: 1.4e-07, 2 ULP", row.origin)
     assert patch.width / drawn.columns > 0.01
     raised = [dot.tip for dot in charts.growth(comparison).series["loss"] if dot.y < 100]
     assert raised == ["step 61234: loss 2 ULP apart (1 → 1.00000024)"]
