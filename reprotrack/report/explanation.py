@@ -21,6 +21,9 @@ _PURPOSES = {
     "reverse": "other direction, with only",
     "remedy": "try",
     "operator": "trace operators",
+    "exact": "the {side} without rounding",
+    "native": "the {side} as it ran",
+    "follow": "the {side}'s rounding, site by site",
 }
 _OPERATOR_KINDS = {
     "output": "equal inputs, another output",
@@ -57,10 +60,11 @@ def proposal_text(proposal: Proposal) -> str:
     """Nothing is shortened or left out: the user agrees to what this shows."""
     budget = proposal.budget
     commands = [shlex.join(command) for command in proposal.commands]
-    if len(commands) > 1:
+    if len(commands) > 1 and proposal.asker == "explain":
         commands.append("and mixtures of their arguments")
     lines = [
-        f"explain runs the recorded command as you, at most {count(budget.trials, 'time')} in {budget.seconds:,.0f} s.",
+        f"{proposal.asker} runs the recorded command as you, "
+        f"at most {count(budget.trials, 'time')} in {budget.seconds:,.0f} s.",
         *labelled("Command", commands),
         *labelled("In", [proposal.cwd]),
         *labelled("Variables", (f"{name}={shlex.quote(value)}" for name, value in proposal.variables)),
@@ -73,7 +77,7 @@ def proposal_text(proposal: Proposal) -> str:
 
 def trial_text(trial: Trial) -> str:
     """What a trial is about to do."""
-    action = _PURPOSES[trial.purpose]
+    action = _PURPOSES[trial.purpose].format(side=trial.side)
     if trial.changes and trial.purpose in ("control", "operator"):
         action += f" with {first_few(trial.changes)} set back"
     elif trial.changes:

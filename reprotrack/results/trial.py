@@ -7,7 +7,7 @@ from typing import Literal
 
 from reprotrack.results.comparison import Side
 
-Purpose = Literal["control", "search", "reverse", "remedy", "operator"]
+Purpose = Literal["control", "search", "reverse", "remedy", "operator", "exact", "native", "follow"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Proposal:
     settings: tuple[str, ...]  # what is set or imported inside the process
     unshielded: str  # what trials can still change
     budget: Budget
+    asker: Literal["explain", "verify"] = "explain"
 
 
 @dataclass(frozen=True)

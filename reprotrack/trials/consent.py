@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from reprotrack.facts.restore import restore_text
@@ -18,6 +19,21 @@ _T = TypeVar("_T")
 def propose(knob_set: KnobSet, environ: Mapping[str, str], unshielded: str, budget: Budget) -> Proposal:
     """Every trial's recipe is a mixture of the candidate's and of those with one knob turned."""
     recipes = [knob_set.base, *(knob_set.recipe([name]) for name in knob_set.knobs)]
+    proposal = _proposal([knob_set], recipes, environ, unshielded, budget)
+    return replace(proposal, commands=_commands(knob_set, recipes))
+
+
+def propose_repeats(
+    knob_sets: Sequence[KnobSet], environ: Mapping[str, str], unshielded: str, budget: Budget
+) -> Proposal:
+    """For trials that each repeat the candidate of one of these, with no knob turned."""
+    recipes = [knob_set.base for knob_set in knob_sets]
+    return replace(_proposal(knob_sets, recipes, environ, unshielded, budget), asker="verify")
+
+
+def _proposal(
+    knob_sets: Sequence[KnobSet], recipes: list[Recipe], environ: Mapping[str, str], unshielded: str, budget: Budget
+) -> Proposal:
     assignments = _unique(pair for recipe in recipes for pair in recipe.variables.items())
     changed = [(name, value) for name, value in assignments if _differs(name, value, environ)]
 
@@ -26,13 +42,13 @@ def propose(knob_set: KnobSet, environ: Mapping[str, str], unshielded: str, budg
         inside.append(f"unset {' '.join(unset)}")
     if hidden := _unique(path for recipe in recipes for path in recipe.files if recipe.files[path] == HIDDEN):
         inside.append(f"files that trials do not see: {len(hidden):,}, such as {hidden[0]}")
-    if missing := knob_set.missing_secrets:
+    if missing := _unique(name for knob_set in knob_sets for name in knob_set.missing_secrets):
         inside.append(f"secrets left as placeholders; export to supply them: {' '.join(missing)}")
     return Proposal(
-        cwd=knob_set.base.cwd,
-        commands=_commands(knob_set, recipes),
+        cwd=" and ".join(_unique(recipe.cwd for recipe in recipes)),
+        commands=_unique(recipe.command for recipe in recipes),
         variables=tuple((name, value) for name, value in changed if value is not None),
-        files=_unique(knob_set.files.swaps),
+        files=_unique(swap for knob_set in knob_sets for swap in knob_set.files.swaps),
         settings=tuple(inside),
         unshielded=unshielded,
         budget=budget,

@@ -53,6 +53,7 @@ class KnobSet:
 
         recipe = Recipe(candidate.info.command, cwd, self._candidates_variables(), listings=self._candidates_listings())
         recipe = knobs.with_interpreter(recipe, value_of(candidate.facts.get("python.executable")), environ)
+        recipe = knobs.with_python_of_this_machine(recipe)
         self.base = with_files(recipe, self.files.of_candidate)
 
         self.knobs: dict[str, Knob] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -204,6 +205,14 @@ def with_interpreter(recipe: Recipe, python: str | None, environ: Mapping[str, s
     if path[0] != folder:
         path.insert(0, folder)
     return replace(recipe, command=(program, *arguments)).with_variables({"PATH": os.pathsep.join(path)})
+
+
+def with_python_of_this_machine(recipe: Recipe) -> Recipe:
+    """For a command that names its Python by a path that does not exist here."""
+    program = recipe.command[0] if recipe.command else ""
+    if os.path.isabs(program) and not _is_program(program) and _PYTHON.fullmatch(os.path.basename(program)):
+        return replace(recipe, command=(sys.executable, *recipe.command[1:]))
+    return recipe
 
 
 def _is_program(path: str) -> bool:

@@ -121,13 +121,14 @@ class TrialLauncher:
             constant_seeds=recipe.constant_seeds,
             hide_hash_seed=recipe.random_hash,
             trace=recipe.trace,
+            probe=recipe.probe,
         )
         write_orders(shared, orders)
         plan = Plan(
             out=str(shared / "run"),
             name=f"trial-{trial.number}",
-            level=self._recorded.info.level,
-            keep_bytes=0,
+            level=recipe.level or self._recorded.info.level,
+            keep_bytes=recipe.keep_bytes,
             stop_after=trial.stop_after,
             only_block=None if self._recorded.info.entry == "run" else self._recorded.info.ordinal,
             extension=extension.__name__,

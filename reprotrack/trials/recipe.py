@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from reprotrack.observed.probe.log import ProbeOptions
 from reprotrack.observed.trial.orders import FIRST_DRAW, Timetable, TraceOptions
 
 
@@ -27,6 +28,8 @@ class Recipe:
     cwd: str
     variables: dict[str, str | None] = field(default_factory=dict)  # None unsets
     files: dict[str, Substitute] = field(default_factory=dict)  # by absolute path
+    level: str | None = None  # of the trial's record; by default the run's own
+    keep_bytes: int = 0
     # The rest is carried out inside the process; see Orders.
     settings: dict[str, Timetable] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
@@ -35,6 +38,7 @@ class Recipe:
     remedies: tuple[str, ...] = ()
     constant_seeds: tuple[str, ...] = ()
     trace: TraceOptions | None = None
+    probe: ProbeOptions | None = None
 
     @property
     def random_hash(self) -> bool:

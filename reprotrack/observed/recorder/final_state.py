@@ -59,7 +59,7 @@ class FinalState:
         held = {key_of(child) for module in living for _, child in compat.child_modules(module)}
         outermost = [module for module in living if key_of(module) not in held]
         for top in outermost:
-            for name, module in _tree(top, self._names.get(key_of(top)) or own_name(top)):
+            for name, module in module_tree(top, self._names.get(key_of(top)) or own_name(top)):
                 self._end(module, name, is_called(module), moment, self._before.get(key_of(module)))
         self._digester.wait()
         with self._sorting:
@@ -116,7 +116,7 @@ def _children(module: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name if is_wrapped else f"{name}.{key}", child
 
 
-def _tree(top: Any, name: str) -> Iterator[tuple[str, Any]]:
+def module_tree(top: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each module once, also where they hold each other."""
     seen = set()
     waiting = deque([(name, top)])

@@ -279,6 +279,67 @@ class TracingNames:
         return Mode()
 
 
+class WideningNames(TracingNames, DigestNames):
+    """For running a script in a wider dtype than it asks for."""
+
+    def __init__(self, torch: Any) -> None:
+        TracingNames.__init__(self, torch)
+        DigestNames.__init__(self, torch)
+        self._torch = torch
+        self._composite = find(torch, "_C.DispatchKey.CompositeImplicitAutograd")
+        self._has_kernel = find(torch, "_C._dispatch_has_kernel_for_dispatch_key")
+        self._keys_of = find(torch, "_C._dispatch_keys")
+        self._python_key = find(torch, "_C.DispatchKey.Python")
+        self._backward_pass_id = find(torch, "_C._current_graph_task_id")
+        find(torch, "ops.aten.add.Tensor._op_dk")
+
+    def undisturbed(self) -> Any:
+        """A `with` block whose operations no mode and no autograd sees. It may write to any tensor."""
+        from contextlib import ExitStack
+
+        stack = ExitStack()
+        for guard in (self.without_function_modes, self._torch.inference_mode, self.without_dispatch_modes):
+            stack.enter_context(guard())
+        stack.enter_context(self.without_functorch())
+        return stack
+
+    def function_mode(self, call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+        """As `dispatch_mode`, for torch's Python functions."""
+
+        class Mode(self._torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                return call(func, args, kwargs or {})
+
+        return Mode()
+
+    def is_in_backward(self) -> bool:
+        return self._backward_pass_id() != -1
+
+    def dispatches_itself(self, tensor: Any) -> bool:
+        return self._keys_of(tensor).has(self._python_key)
+
+    def is_wrapper(self, tensor: Any) -> bool:
+        return self.dispatches_itself(tensor) or self.is_functorch_wrapper(tensor)
+
+    def is_composite(self, operator: Any) -> bool:
+        """Whether it is only a program of other operators."""
+        return self._has_kernel(operator.name(), self._composite)
+
+    def decompose(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return operator._op_dk(self._composite, *args, **kwargs)
+
+    def wait_for_collective(self, result: Any) -> None:
+        """The older operators return a handle to wait on, and the functional ones a tensor."""
+        torch = self._torch
+        for part in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(part, torch.ScriptObject):
+                work = torch.distributed.Work.unbox(part)
+                if work is not None:
+                    work.wait()
+            elif isinstance(part, torch.Tensor):
+                torch.ops._c10d_functional.wait_tensor(part)
+
+
 def node_number(node: Any) -> int:
     """What `TracingNames.next_node_number` gave just before this autograd node was made."""
     return node._sequence_nr()

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from reprotrack.errors import swallowing
 from reprotrack.observed.observer import Observer
+from reprotrack.observed.probe.log import ProbeOptions
 from reprotrack.observed.torch.settings import apply_setting, pin_settings
 from reprotrack.observed.trial import trackers
 from reprotrack.observed.trial.entropy import Entropy
@@ -52,6 +53,8 @@ def install(observer: Observer, folder: str) -> None:
         knobs.on_import("torch", partial(_pin, orders.settings, observer, knobs))
     if orders.trace:
         _trace(orders.trace, observer, folder)
+    if orders.probe:
+        _probe(orders.probe, observer, folder)
     observer.on_step.append(partial(_stop_if_told, observer, os.path.join(folder, STOP_FILE)))
 
 
@@ -99,6 +102,12 @@ def _trace(options: TraceOptions, observer: Observer, folder: str) -> None:
 
     guard = Guard("the operators could not be traced", folder, observer.on_import)
     Tracer(options, observer, folder).install(guard)
+
+
+def _probe(options: ProbeOptions, observer: Observer, folder: str) -> None:
+    from reprotrack.observed.probe.probe import Probe
+
+    Probe(options, observer, folder, Guard("the values could not be probed", folder, observer.on_import)).install()
 
 
 def _stop_if_told(observer: Observer, stop_file: str, step: int) -> None:

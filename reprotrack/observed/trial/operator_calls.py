@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from reprotrack.observed.torch.compat import TracingNames, operator_schema
@@ -38,23 +39,24 @@ class AtenCall:
         self._args = args
         self._kwargs = kwargs
         parameters = operator_schema(operator).arguments
-        self._named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        self.named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
 
         written = [parameter for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
-        self._written = [parameter.name for parameter in written]
-        unread = [parameter.name for parameter in written if parameter.kwarg_only]  # such as `out`
+        self.written = [parameter.name for parameter in written]
+        self.outs = [parameter.name for parameter in written if parameter.kwarg_only]  # such as `out`
+        unread = list(self.outs)
         if self.name in _OVERWRITING:
             unread.append("self")
-        self._read = [value for name, value in self._named.items() if name not in unread]
+        self._read = [value for name, value in self.named.items() if name not in unread]
 
     @property
     def inputs(self) -> list[Tensor]:
-        return self._tensors(self._read)
+        return tensors_in(self._read)
 
     @property
     def forms(self) -> list[str]:
         """Of every tensor argument, one that is only overwritten included."""
-        return [_form(tensor) for tensor in self._tensors(list(self._named.values()))]
+        return [_form(tensor) for tensor in tensors_in(list(self.named.values()))]
 
     @property
     def scalars(self) -> list[str]:
@@ -65,16 +67,33 @@ class AtenCall:
     @property
     def draws(self) -> bool:
         """Attention and recurrent operators are tagged as random, but are so only with dropout."""
-        dropout = self._named.get("dropout_p", self._named.get("dropout"))
+        dropout = self.named.get("dropout_p", self.named.get("dropout"))
         return self._torch.Tag.nondeterministic_seeded in self.operator.tags and dropout != 0
 
     @property
     def writes(self) -> bool:
-        return bool(self._written)
+        return bool(self.written)
+
+    @property
+    def returns_new_values(self) -> bool:
+        """Whether it returns anything but the arguments that it writes to."""
+        return any(returned.alias_info is None for returned in operator_schema(self.operator).returns)
+
+    @property
+    def involves_meta(self) -> bool:
+        """Whether it takes or makes a tensor without values."""
+        on_meta = any(getattr(leaf, "is_meta", False) for leaf in _leaves(list(self.named.values())))
+        return on_meta or str(self.named.get("device")) == "meta"
+
+    def takes(self, name: str) -> bool:
+        return any(parameter.name == name for parameter in operator_schema(self.operator).arguments)
+
+    def run(self) -> Any:
+        return self.operator(*self._args, **self._kwargs)
 
     def outputs(self, result: object) -> list[Tensor]:
         """What it returned, or else the arguments that it wrote to."""
-        tensors = self._tensors(result) or self._tensors([self._named.get(name) for name in self._written])
+        tensors = tensors_in(result) or tensors_in([self.named.get(name) for name in self.written])
         if "backward" not in self.name and any(word in self.name for word in _WITH_SCRATCH):
             return tensors[:1]
         return tensors
@@ -82,29 +101,29 @@ class AtenCall:
     def copy(self) -> AtenCall:
         """One that later writes to the arguments do not change."""
 
-        def clone(value: Any) -> object:
+        def clone(name: str, value: Any) -> object:
             return value.detach().clone() if isinstance(value, self._torch.Tensor) else value
 
-        return self._converted(clone)
+        return self.converted(clone)
 
     def in_float64(self, names: TracingNames) -> list[Tensor]:
         """Raises what the operator raises if it has no float64 kernel."""
         torch = self._torch
 
-        def widen(value: Any) -> object:
+        def widen(name: str, value: Any) -> object:
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return torch.float64
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 return value.double()
             return value
 
-        wide = self._converted(widen)
+        wide = self.converted(widen)
         if "scaled_dot_product" in self.name and "backward" not in self.name:
             return wide._unfused_attention(names)  # the fused ones have no float64 kernel
-        return wide.outputs(self.operator(*wide._args, **wide._kwargs))
+        return wide.outputs(wide.run())
 
     def _unfused_attention(self, names: TracingNames) -> list[Tensor]:
-        named = self._named
+        named = self.named
         query, key, value = self._args[:3]
         mask = named.get("attn_mask", named.get("attn_bias"))
         output, _ = names.unfused_attention(
@@ -112,13 +131,22 @@ class AtenCall:
         )
         return [output]
 
-    def _converted(self, function: Callable[[Any], object]) -> AtenCall:
-        args = tuple(_map_leaves(function, value) for value in self._args)
-        kwargs = {name: _map_leaves(function, value) for name, value in self._kwargs.items()}
-        return AtenCall(self.operator, args, kwargs)
+    def converted(self, function: Callable[[str, Any], object]) -> AtenCall:
+        """`function` gets each value, also within a list, with the name of its argument."""
+        return self.with_arguments(
+            **{name: map_leaves(partial(function, name), value) for name, value in self.named.items()}
+        )
 
-    def _tensors(self, value: object) -> list[Tensor]:
-        return [leaf for leaf in _leaves(value) if isinstance(leaf, self._torch.Tensor) and not leaf.is_meta]
+    def with_arguments(self, /, **changes: object) -> AtenCall:
+        named = list((self.named | changes).items())
+        by_position = len(self._args)
+        return AtenCall(self.operator, tuple(value for _, value in named[:by_position]), dict(named[by_position:]))
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Those that have values."""
+    tensor_type = sys.modules["torch"].Tensor
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, tensor_type) and not leaf.is_meta]
 
 
 def _name_of(operator: Any) -> str:
@@ -139,7 +167,8 @@ def _leaves(value: object) -> Iterator[Any]:
         yield value
 
 
-def _map_leaves(function: Callable[[Any], object], value: object) -> object:
+def map_leaves(function: Callable[[Any], object], value: object) -> object:
     if isinstance(value, list | tuple):
-        return [_map_leaves(function, item) for item in value]
+        items = [map_leaves(function, item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     return function(value)

@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict, dataclass
 from os import PathLike
 
+from reprotrack.observed.probe.log import ProbeOptions
 from reprotrack.observed.trial.overlay import Overlay
 
 FORWARDS_CALLS = True  # see origins.py
@@ -39,6 +40,7 @@ class Orders:
     constant_seeds: tuple[str, ...]  # the lines, as "FILE:LINE", whose seed is replaced by their number here
     hide_hash_seed: bool  # PYTHONHASHSEED was set for the draw, and the script must not see it
     trace: TraceOptions | None
+    probe: ProbeOptions | None = None
 
 
 def first_value(timetable: Timetable) -> str:
@@ -54,7 +56,7 @@ def read_orders(folder: str) -> Orders:
     """Tuples come back as lists."""
     with open(os.path.join(folder, _ORDERS_FILE), encoding="utf-8") as file:
         fields = json.load(file)
-    for name, kind in (("overlay", Overlay), ("trace", TraceOptions)):
+    for name, kind in (("overlay", Overlay), ("trace", TraceOptions), ("probe", ProbeOptions)):
         if fields[name] is not None:
             fields[name] = kind(**fields[name])
     return Orders(**fields)

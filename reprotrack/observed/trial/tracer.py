@@ -216,7 +216,7 @@ class Tracer:
             file.write(self._outputs)
         for row in self._rows:
             if row.line:
-                row.code = _code_at(row.line)
+                row.code = code_at(*row.line)
         mismatch = self._measure(self._differing) if self._differing else None
         write_log(self._folder, OperatorLog(self._rows, mismatch))
 
@@ -259,9 +259,9 @@ class Tracer:
 
 
 @cache
-def _code_at(line: SourceLine) -> str:
+def code_at(path: str, number: int) -> str:
     """Read here, where the trial's own version of the file is in place."""
-    return redact_text(linecache.getline(line.path, line.number).strip(), code=True)[:_CODE_LENGTH]
+    return redact_text(linecache.getline(path, number).strip(), code=True)[:_CODE_LENGTH]
 
 
 def _kernels_of(event: Any) -> list[str]:

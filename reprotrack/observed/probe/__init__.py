@@ -1,0 +1,1 @@
+"""What runs inside the trials of `verify`. probe.py is the way in, and docs/verify.md has the method."""

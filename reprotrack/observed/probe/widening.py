@@ -1,0 +1,100 @@
+"""Makes an unmodified script compute in a wide dtype."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from reprotrack.observed.probe.log import coarser
+from reprotrack.observed.probe.shadows import Shadows
+from reprotrack.observed.probe.wide_calls import WideCalls
+from reprotrack.observed.torch.compat import WideningNames, operator_schema
+from reprotrack.observed.torch.digester import dtype_name
+from reprotrack.observed.trial.operator_calls import AtenCall, tensors_in
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORWARDS_CALLS = True  # see origins.py
+
+_BOOKKEEPING = ("profiler.", "prim.", "aten.record_stream", "aten.is_", "aten._amp_update_scale")
+_FROM_PYTHON = ("tensor", "as_tensor", "new_tensor")
+
+
+class Widening:
+    """Sends each of the script's operators to the shadows of its tensors.
+
+    A cast to a narrow dtype then loses nothing, so two scripts with the same mathematics agree to about 1e-15,
+    whatever dtypes and kernels they ask for. Work that cannot be widened is done natively and noted, since its
+    rounding then is in the results.
+    """
+
+    def __init__(self, torch: Any, wide: str, on_call: Callable[[AtenCall], None]) -> None:
+        """Raises MissingName. `on_call` hears of each operator before it runs."""
+        self.unwidened: dict[str, None] = {}  # in words
+        self.coarsest_unwidened = ""
+        self.shadows = Shadows(torch, wide, lambda tensor: self._note(tensor, "code outside torch's operators"))
+        self._torch = torch
+        self._names = WideningNames(torch)
+        self.calls = WideCalls(torch, self._names, self.shadows, self._note)
+        self._on_call = on_call
+        self._mode = self._names.dispatch_mode(self._dispatch)
+        self._thread = threading.get_ident()
+
+    def begin(self) -> None:
+        """The modes are never left, since the script may enter modes of its own meanwhile."""
+        self._thread = threading.get_ident()
+        self._names.function_mode(self._call_function).__enter__()
+        self._mode.__enter__()
+
+    def forget_unwidened(self) -> None:
+        self.unwidened.clear()
+        self.coarsest_unwidened = ""
+
+    def check_thread(self, tensor: Tensor) -> None:
+        """Modes belong to the thread that entered them."""
+        if threading.get_ident() != self._thread:
+            self._note(tensor, "another thread")
+
+    def _note(self, tensor: Tensor, what: str) -> None:
+        if self.shadows.is_narrow(tensor) and not tensor.is_meta:
+            self.unwidened[f"{what} ({dtype_name(tensor)})"] = None
+            self.coarsest_unwidened = coarser(self.coarsest_unwidened, dtype_name(tensor))
+
+    def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator_schema(operator) is None:  # such as flex attention
+            return self.calls.noted(str(operator), operator(*args, **kwargs))
+        tensors = tensors_in([args, list(kwargs.values())])
+        if any(map(self._names.dispatches_itself, tensors)):
+            return NotImplemented  # a DTensor or the like comes back here with the tensors that it holds
+        call = AtenCall(operator, args, kwargs)
+        if call.name.startswith(_BOOKKEEPING) or self._torch.Tag.inplace_view in operator.tags:
+            return call.run()
+        if self._names.is_composite(operator):  # inference mode hands these over whole
+            with self._mode:
+                return self._names.decompose(operator, args, kwargs)
+        if not all(map(self.shadows.is_plain, tensors)) or call.involves_meta:
+            return self.calls.run_natively(call)
+        self._on_call(call)
+        return self.calls.run(call)
+
+    def _call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For the ways into and out of a tensor that involve no operator."""
+        result = function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if name not in (*_FROM_PYTHON, "tolist", "__deepcopy__"):
+            return result
+        shadows = self.shadows
+        tensor = args[0] if name == "tolist" else result
+        with self._names.undisturbed():
+            if not shadows.is_narrow(tensor) or self._names.is_wrapper(tensor) or not shadows.is_plain(tensor):
+                return result
+            if name == "tolist":
+                return shadows.read(tensor.data).tolist()
+            if name == "__deepcopy__" and shadows.has_shadow(args[0]):
+                shadows.assign(tensor.data, shadows.read(args[0].data).clone())
+            data = kwargs.get("data", args[-1] if args else None)
+            if name in _FROM_PYTHON and isinstance(data, int | float | complex | list | tuple):
+                shadows.assign(tensor.data, self._torch.tensor(data, dtype=shadows.wider[tensor.dtype]))
+        return result

@@ -1,0 +1,288 @@
+"""Do the two runs compute the same, once rounding is taken away?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+
+from reprotrack.observed.probe.log import roundoff
+from reprotrack.results.comparison import Side
+from reprotrack.verifier.findings import Excess, Position, place_of
+from reprotrack.verifier.pairing import Pair, PairedRound
+from reprotrack.verifier.reruns import SIDES, SideLogs
+from reprotrack.verifier.rounds import RETURNED_GRADIENT, enclosing_names, is_state
+from reprotrack.verifier.values import Value, fitted_factor, relative
+
+# A constant or a data set that went through float32 outside torch moves a value by less than this. Such a change is
+# rounding, though no rerun can take it away.
+FLOOR = 1e-7
+_FLOOR_FOR_FLOAT64 = 1e-11
+_MARGIN = 1000  # over the noise that is expected of the wide reruns
+_MOST_GAPS = 10  # but no more than this many times the runs' own noise
+_SWAMPED = 0.3  # a relative noise at which it has stopped growing with its source
+
+
+@dataclass(frozen=True)
+class _Judged:
+    pair: Pair
+    position: Position
+    limit: float  # relative; up to here the pair agrees
+    is_swamped: bool  # the runs' own rounding is as large as the value
+
+    @property
+    def differs(self) -> bool:
+        return self.pair.distance.relative > self.limit
+
+
+class MathematicsCheck:
+    """Compares the two wide reruns, in which rounding has shrunk a billionfold and other mathematics has not.
+
+    How much noise is left at a site is known from its *gap*: the distance between a run as it ran and its wide rerun.
+    The wide rerun amplifies its own rounding just as much, so its noise is the gap times the *leak*, the size of its
+    rounding over that of the run's. The leak grows if some rounding gets in, such as that of a Triton kernel.
+
+    Not every difference is a fault. A refactoring may move a scale from one module into the next, and a loss may be
+    scaled and its gradients scaled back. So only *results* decide: the updated weights and buffers, and the outputs
+    that no update follows. Once one differs, the fault is placed at the first difference that nothing has made good.
+    """
+
+    def __init__(self, rounds: list[PairedRound], logs: dict[Side, SideLogs], wide: str) -> None:
+        self._rounds = rounds
+        self._logs = logs
+        self._wide = wide
+        self._leak = 0.0
+        self._last_gap = 0.0
+        self.updates: dict[Pair, tuple[np.ndarray, np.ndarray]] = {}  # the sketches of each side's change of a weight
+        self._weights: dict[tuple[Side, str, str], np.ndarray] = {}
+        self._judged = [list(self._judge_round(number)) for number in range(len(rounds))]
+        self._unlike_at_start = {
+            part.name
+            for judged in self._all()
+            if judged.pair.phase == "init" and judged.differs
+            for part in judged.pair.candidate.parts
+        }
+
+    # What it found.
+
+    def fault(self) -> Excess | None:
+        result = next((judged for judged in self._differing_results() if not judged.is_swamped), None)
+        if result is None:
+            return None
+        earlier = (judged for judged in self._all() if judged.position <= result.position and judged.differs)
+        first = next((judged for judged in earlier if not judged.is_swamped and not self._is_made_good(judged)), result)
+        return Excess("mathematics", first.position, first.pair.distance.relative, first.limit)
+
+    def doubt(self) -> str | None:
+        """Why agreement is not shown, though no fault is."""
+        for judged in self._differing_results():
+            return (
+                f"At {self._place(judged)}, the model amplifies rounding so much that even its {self._wide} reruns "
+                f"are {judged.pair.distance.relative:.0e} apart."
+            )
+        for number, paired in enumerate(self._rounds):
+            if doubt := self._lack_of_results(number, paired):
+                return doubt
+        for judged in self._all():
+            pair = judged.pair
+            is_float64 = {pair.baseline.declared, pair.candidate.declared} == {"float64"}
+            if is_float64 and self._is_result(judged) and pair.distance.relative > _FLOOR_FOR_FLOAT64:
+                return (
+                    f"The runs compute in float64, and at {self._place(judged)} they are "
+                    f"{pair.distance.relative:.0e} apart. No wider dtype can tell whether rounding grew to that."
+                )
+        return None
+
+    def harmless_differences(self) -> list[Pair]:
+        """For runs whose results agree. Arguments are left out: they differ whenever a module is called another way."""
+        return [judged.pair for judged in self._all() if judged.differs and judged.pair.phase != "argument"]
+
+    def smallest_fault(self) -> float:
+        """At a typical output, in the last round or in the first, whichever is the coarser."""
+        limits = [
+            [judged.limit for judged in of_round if judged.pair.phase in ("forward", "loss", "watch", "saved")]
+            for of_round in self._judged
+        ]
+        return max((median(of_round) for of_round in limits if of_round), default=FLOOR)
+
+    def agrees(self, position: Position) -> bool:
+        return not self._judged[position.round][position.place].differs
+
+    def _all(self) -> Iterator[_Judged]:
+        for of_round in self._judged:
+            yield from of_round
+
+    def _place(self, judged: _Judged) -> str:
+        return place_of(self._rounds[judged.position.round], judged.pair)
+
+    # Each pair.
+
+    def _judge_round(self, number: int) -> Iterator[_Judged]:
+        for place, pair in enumerate(self._rounds[number].pairs):
+            own_rounding = max(roundoff(pair.of(side).declared) for side in SIDES) or roundoff("float32")
+            gap = max(self._gap(pair), own_rounding / 2)
+            unwidened = [part.unwidened for side in SIDES for part in pair.of(side).parts]
+            leak = max(self._leak, max(map(roundoff, [self._wide, *unwidened])) / own_rounding)
+            noise = min(gap, 1) * min(_MOST_GAPS, _MARGIN * leak)
+            size = pair.distance.relative
+            is_swamped = gap > _SWAMPED and size < _MOST_GAPS * gap and pair.phase not in ("init", "input")
+            yield _Judged(pair, Position(number, place), max(self._floor(pair), noise), is_swamped)
+            if size <= FLOOR and not is_state(pair.first) or size <= FLOOR and pair.phase == "init":
+                self._leak = max(self._leak, size / gap)
+
+    def _gap(self, pair: Pair) -> float:
+        """Where no native run shows the site, as inside compiled code, the last one that it showed stands in."""
+        gaps = [gap for side in SIDES if (gap := self._logs[side].gap(pair.of(side).parts)) is not None]
+        if gaps and not is_state(pair.first):
+            self._last_gap = max(gaps)
+        return max(gaps, default=self._last_gap)
+
+    def _floor(self, pair: Pair) -> float:
+        """A weight is judged by its update, which is much smaller."""
+        if pair.phase not in ("init", "parameter"):
+            return FLOOR
+        ours, theirs = (self._update(side, pair.of(side)) for side in SIDES)
+        if ours is None or theirs is None or pair.phase == "init":
+            return FLOOR
+        self.updates[pair] = ours, theirs
+        size = math.sqrt(max(np.mean(ours**2), np.mean(theirs**2)))
+        share = min(1.0, relative(size, pair.baseline.norm or pair.candidate.norm))
+        return max(FLOOR * share, _FLOOR_FOR_FLOAT64)
+
+    def _update(self, side: Side, value: Value) -> np.ndarray | None:
+        changes = []
+        for part in value.parts:
+            key, sketch = (side, part.trace, part.name), np.array(part.summary.sketch)
+            changes.append(sketch - self._weights[key] if key in self._weights else None)
+            self._weights[key] = sketch
+        known = [change for change in changes if change is not None]
+        return np.sum(known, 0) if len(known) == len(changes) else None
+
+    # Results.
+
+    def _moves_weights(self, number: int) -> bool:
+        weights = [judged.pair for judged in self._judged[number] if judged.pair.phase == "parameter"]
+        return any(pair not in self.updates or np.any(self.updates[pair]) for pair in weights)
+
+    def _weights_correspond(self, number: int) -> bool:
+        """Otherwise the two models may still be one function, such as with a batch norm folded in."""
+        alone = self._rounds[number].alone
+        if any(value.first.phase == "gradient" and is_state(value.first) for side in SIDES for value in alone[side]):
+            return False
+        weights = [judged.pair for judged in self._judged[number] if judged.pair.phase == "parameter"]
+        return not any(pair.first.name in self._unlike_at_start for pair in weights)
+
+    def _is_result(self, judged: _Judged) -> bool:
+        value, number = judged.pair.first, judged.position.round
+        if value.phase in ("parameter", "buffer", "final"):
+            names = [value.name, value.name.partition(".")[2]]  # a final value's begins with its model's class
+            return self._unlike_at_start.isdisjoint(names)
+        if value.phase in ("watch", "saved"):
+            return True
+        if value.phase == "forward" and not value.inner and value.no_grad:
+            return True
+        is_output = value.phase == "forward" and not value.inner or value.name == RETURNED_GRADIENT
+        return (is_output or value.phase == "gradient") and not self._moves_weights(number)
+
+    def _differing_results(self) -> Iterator[_Judged]:
+        for number, of_round in enumerate(self._judged):
+            outputs = _outputs(of_round)
+            if not self._weights_correspond(number) and not _show_one_function(outputs):
+                yield from (judged for judged in outputs if judged.differs)
+            is_input_rearranged = any(j.pair.phase == "input" and j.pair.distance.rearranged for j in of_round)
+            for judged in of_round:
+                if judged.differs and self._is_result(judged):
+                    yield judged
+                elif _is_shuffled(judged.pair) and self._is_result(judged) and not is_input_rearranged:
+                    yield replace(judged, pair=replace(judged.pair, in_any_order=False))
+
+    def _lack_of_results(self, number: int, paired: PairedRound) -> str | None:
+        of_round = self._judged[number]
+        advice = "Pair modules with --map, or mark what corresponds with reprotrack.watch."
+        if not self._weights_correspond(number):
+            if len(self._rounds) > 1 and _show_one_function(_outputs(of_round)):
+                return None
+            return f"In step {paired.step}, neither the weights nor the outputs of the two runs correspond. {advice}"
+        if any(judged.pair.phase == "parameter" for judged in of_round) or number > 0:
+            return None
+        lone_outputs = [
+            [value for value in paired.alone[side] if value.first.phase == "forward" and not value.first.inner]
+            for side in SIDES
+        ]
+        if all(lone_outputs):
+            names = " and ".join(values[0].label for values in lone_outputs)
+            return f"In step {paired.step}, no value corresponds to the outputs {names}. {advice}"
+        if not any(map(self._is_result, of_round)):
+            return f"In step {paired.step}, the runs have no output or weight that corresponds. {advice}"
+        return None
+
+    def _is_made_good(self, judged: _Judged) -> bool:
+        """Whether something that depends on it agrees again."""
+        value, (number, place) = judged.pair.first, judged.position
+        if self._is_result(judged):
+            return False
+        of_round = self._judged[number]
+        gradients = [other for other in of_round if other.pair.phase == "gradient"]
+        weights = [other for other in of_round if other.pair.phase == "parameter"]
+        if not value.no_grad:
+            if gradients and not any(other.differs for other in gradients):
+                return True
+            if self._moves_weights(number) and not any(other.differs for other in weights):
+                return True
+        if value.phase == "loss":
+            return _is_only_scaled(judged, gradients)
+        if value.phase == "gradient":
+            return False
+        later = of_round[place + 1 :]
+        own = [] if value.phase == "forward" else [value.name]
+        for module in (*own, *enclosing_names(value.name)):
+            outputs = _next_outputs(module, value.no_grad if value.phase != "init" else None, later)
+            if outputs and not any(other.differs for other in outputs):
+                return True
+        return False
+
+
+def _outputs(of_round: list[_Judged]) -> list[_Judged]:
+    return [j for j in of_round if j.pair.phase == "loss" or (j.pair.phase == "forward" and not j.pair.first.inner)]
+
+
+def _show_one_function(outputs: list[_Judged]) -> bool:
+    """All the models' outputs agree, or else the losses do."""
+    by_phase = ([judged for judged in outputs if judged.pair.phase == phase] for phase in ("forward", "loss"))
+    return any(alike and not any(judged.differs for judged in alike) for alike in by_phase)
+
+
+def _is_shuffled(pair: Pair) -> bool:
+    """The same values in the same shape, but in other places. That is harmless in a weight, and not in an output."""
+    is_same_shape = pair.baseline.shape is not None and pair.baseline.shape == pair.candidate.shape
+    return pair.distance.rearranged and is_same_shape and not is_state(pair.first) and pair.phase != "saved"
+
+
+def _next_outputs(module: str, no_grad: bool | None, later: list[_Judged]) -> list[_Judged]:
+    """Of one call."""
+    outputs = [
+        judged
+        for judged in later
+        if (judged.pair.phase, judged.pair.first.name) == ("forward", module)
+        and no_grad in (None, judged.pair.first.no_grad)
+    ]
+    return [judged for judged in outputs if judged.pair.first.call == outputs[0].pair.first.call]
+
+
+def _is_only_scaled(loss: _Judged, gradients: list[_Judged]) -> bool:
+    """As by a GradScaler: by a power of two that the gradients do not show. Or some gradient does not show it at all."""
+    if any(not judged.differs and judged.pair.baseline.norm for judged in gradients):
+        return True
+    factor = factor_of(loss.pair)
+    if not factor or factor < 0 or abs(math.log2(factor) - round(math.log2(factor))) > FLOOR:
+        return False
+    shown = [relative(judged.pair.candidate.norm, judged.pair.baseline.norm) for judged in gradients]
+    return bool(shown) and abs(median(shown) - 1) < abs(median(shown) - factor)
+
+
+def factor_of(pair: Pair) -> float | None:
+    ours, theirs = pair.baseline.sketch, pair.candidate.sketch
+    return None if ours is None or theirs is None else fitted_factor(ours, theirs)

@@ -1,0 +1,110 @@
+"""The way in: answers at once where no rerun would help, and otherwise gets consent and has the reruns made."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from reprotrack.diff.compare import compare_records
+from reprotrack.errors import ReprotrackError
+from reprotrack.launch.recorded_command import unobserved
+from reprotrack.report.wording import place_text
+from reprotrack.results.comparison import Comparison, Side
+from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
+from reprotrack.results.verification import Verification
+from reprotrack.schema.record import Record
+from reprotrack.schema.trace_format import SIDE
+from reprotrack.trials.consent import propose_repeats
+from reprotrack.trials.knob_set import KnobSet
+from reprotrack.trials.launcher import TrialLauncher, patience_for
+from reprotrack.trials.runner import OutOfBudget, TrialRunner
+from reprotrack.trials.scratch import scratch_folder
+from reprotrack.trials.shield.choice import unshielded, usable_shields
+from reprotrack.verifier.conclusion import Conclusion
+from reprotrack.verifier.findings import Undecided
+from reprotrack.verifier.reruns import OTHER, SIDES, LauncherOfEachSide, RerunFailed, SideReruns
+from reprotrack.verifier.verifier import gather_evidence
+from reprotrack.verifier.window import choose_window
+
+_MOST_TRIALS = 12  # six, and as many for a narrower dtype, another shield, or a folder that is in the way
+
+
+def verify_records(
+    baseline: Record,
+    candidate: Record,
+    *,
+    confirm: Callable[[Proposal], bool],
+    progress: Callable[[Trial], None] | None = None,
+    budget: Budget = DEFAULT_BUDGET,
+    renames: Mapping[str, str] | None = None,
+    environ: Mapping[str, str] | None = None,
+    comparison: Comparison | None = None,
+) -> Verification:
+    """Nothing of either record runs before `confirm` has returned True. `budget.steps` is how many to check.
+
+    `renames` gives the candidate's name for a module or weight of the baseline. The rest is as for `explain_records`.
+    """
+    comparison = comparison or compare_records(baseline, candidate)
+    records: dict[Side, Record] = {"baseline": baseline, "candidate": candidate}
+    names = baseline.info.name, candidate.info.name
+    answer = Verification("undecided", "", *names, steps=comparison.steps_compared)
+    if comparison.verdict == "identical":
+        summary = "Every digest is equal, so not even rounding differs."
+        return replace(answer, judgement="identical", summary=summary, steps_checked=comparison.steps_compared)
+    try:
+        _check_can_be_rerun(comparison, records)
+    except Undecided as doubt:
+        return replace(answer, summary=str(doubt), next=doubt.advice)
+
+    environ = unobserved(os.environ if environ is None else environ)
+    budget = replace(budget, trials=min(budget.trials, _MOST_TRIALS))
+    window = choose_window(comparison, baseline, candidate, budget.steps)
+    with scratch_folder() as scratch:
+        knob_sets = {side: KnobSet(records[OTHER[side]], records[side], (), scratch / side, environ) for side in SIDES}
+        shields = usable_shields(knob_sets["candidate"].base.cwd, scratch, environ)
+        if not confirm(propose_repeats(list(knob_sets.values()), environ, unshielded(shields), budget)):
+            raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
+        patience = budget.trial_seconds or max(budget.seconds / 2, patience_for(baseline.info, candidate.info))
+        launchers = {side: TrialLauncher(scratch, records[side], shields, environ, patience) for side in SIDES}
+        runner = TrialRunner(LauncherOfEachSide(launchers), budget, progress)
+        reruns = {side: SideReruns(side, knob_sets[side], runner, scratch) for side in SIDES}
+        try:
+            evidence = gather_evidence(reruns, window, renames or {})
+            lost_files = {side: reruns[side].lost_files for side in SIDES}
+            conclusion = Conclusion(evidence, comparison, records, lost_files, renames or {})
+            answer = conclusion.complete(answer, steps_given=budget.steps is not None)
+        except Undecided as doubt:
+            answer = replace(answer, summary=str(doubt), next=doubt.advice)
+        except RerunFailed as failure:
+            how = "as it ran" if failure.role == "native" else "without rounding"
+            answer = replace(answer, summary=f"The {failure.side} could not be rerun {how}: {failure}")
+        except OutOfBudget as limit:
+            answer = replace(answer, summary=f"The reruns were not finished: {limit}.")
+        except KeyboardInterrupt:
+            answer = replace(answer, summary="The reruns were interrupted.", interrupted=True)
+        return replace(answer, trials=len(runner.trials), trial_log=tuple(runner.trials))
+
+
+def _check_can_be_rerun(comparison: Comparison, records: Mapping[Side, Record]) -> None:
+    first = comparison.first_divergence
+    if comparison.resume:
+        folders = shlex.join(str(records[side].folder) for side in SIDES)
+        raise Undecided(
+            "The candidate restarted from a checkpoint, so the two scripts do not begin alike.",
+            f"reprotrack compare {folders} --resumed",
+        )
+    if first is None and (not comparison.gaps or any(record.incomplete for record in records.values())):
+        raise Undecided(
+            f"No digest differs, yet the runs are not identical: {comparison.reason}.",
+            "record both runs to their end, at one level",
+        )
+    for side, record in records.items():
+        if not record.info.command:
+            raise Undecided(
+                f"The {side} was recorded in a notebook or at a prompt, so no command repeats it.",
+                "move the code into a script, and record it: reprotrack run -- python script.py",
+            )
+    if first and (first.trace == SIDE or first.phase == "file"):
+        raise Undecided(f"The runs first differ at {place_text(first)}, which a rerun cannot compute without rounding.")
