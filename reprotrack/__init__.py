@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from reprotrack.api.comparing import Comparison, compare
     from reprotrack.api.explaining import Explanation, explain
     from reprotrack.api.runs import Run, load
+    from reprotrack.api.verifying import Verification, verify
     from reprotrack.errors import ReprotrackError
     from reprotrack.observed.script_api import Recording, record, step, watch
 
@@ -18,11 +19,13 @@ __all__ = [
     "Recording",
     "ReprotrackError",
     "Run",
+    "Verification",
     "compare",
     "explain",
     "load",
     "record",
     "step",
+    "verify",
     "watch",
 ]
 
@@ -31,6 +34,7 @@ _HOMES = {
     "api.comparing": ("Comparison", "compare"),
     "api.explaining": ("Explanation", "explain"),
     "api.runs": ("Run", "load"),
+    "api.verifying": ("Verification", "verify"),
     "errors": ("ReprotrackError",),
     "observed.script_api": ("Recording", "record", "step", "watch"),
 }

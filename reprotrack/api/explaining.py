@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from reprotrack.api.comparing import checked_selection
@@ -42,6 +43,13 @@ class Explanation:
         return printable(explanation_text(self._found))
 
 
+def confirm_by_argument(proposal: Proposal, yes: bool) -> bool:
+    if not yes:
+        what = printable(proposal_text(proposal))
+        raise ReprotrackError(f"{what}\nPass yes=True if you trust both records.", "not-confirmed")
+    return True
+
+
 def explain(
     baseline: Ref,
     candidate: Ref,
@@ -56,17 +64,10 @@ def explain(
 
     A record may come from anyone, so without `yes=True` nothing runs: the error shows what would.
     """
-
-    def confirm(proposal: Proposal) -> bool:
-        if not yes:
-            what = printable(proposal_text(proposal))
-            raise ReprotrackError(f"{what}\nPass yes=True if you trust both records.", "not-confirmed")
-        return True
-
     if not (max_trials >= 1 and max_seconds > 0):
         raise ReprotrackError(f"{max_trials} trials in {max_seconds} s is no budget. Raise both above 0.", "bad-option")
     budget = Budget(max_trials, max_seconds)
     selection = checked_selection(result, ignore)
     old, new = open_run(baseline).judged_by(selection), open_run(candidate).judged_by(selection)
-    found = explain_and_store(old, new, confirm=confirm, warn=warn, budget=budget)
+    found = explain_and_store(old, new, confirm=partial(confirm_by_argument, yes=yes), warn=warn, budget=budget)
     return Explanation(found)

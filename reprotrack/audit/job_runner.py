@@ -7,6 +7,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from reprotrack.audit import baselines, tags
@@ -20,15 +21,17 @@ from reprotrack.errors import ReprotrackError, swallowed
 from reprotrack.facts.redact import redact_text
 from reprotrack.publish.explaining import explain_and_store
 from reprotrack.publish.push import push
-from reprotrack.publish.results import log_comparison
+from reprotrack.publish.results import log_comparison, log_verification
 from reprotrack.report.html import comparison_page
 from reprotrack.results.audit import BaselineKey, JobResult, JobVerdict
 from reprotrack.results.comparison import EXIT_CODES, Comparison
 from reprotrack.results.public_comparison import public_comparison
 from reprotrack.results.trial import Proposal
+from reprotrack.results.verification import Verification
 from reprotrack.schema.record import Record, open_record
 from reprotrack.schema.selection import Selection
 from reprotrack.store.tracking import connect
+from reprotrack.verifier.verify import verify_records
 
 
 class JobRunner:
@@ -92,22 +95,27 @@ class JobRunner:
         selection = Selection(self._job.results, self._job.ignore)
         repeats = [open_record(folder).judged_by(selection) for folder in self._result.runs]
         key = BaselineKey(self._context.suite_name, self._job.name, self._platform(repeats[0]) or "")
-        judgement = judge(repeats, key, self._job.tolerance, self._context)
+        verify = partial(self._verify, job_environ) if self._job.accept == "rounding" else None
+        judgement = judge(repeats, key, self._job.tolerance, self._context, verify)
         self._adopt(judgement)
         first_repeat = judgement.reference if judgement.verdict == "repeats_differ" else None
         self._upload(judgement.record, first_repeat)
-        if judgement.comparison:
+        if judgement.comparison and judgement.verification:
+            self._note(*log_verification(judgement.comparison, judgement.verification))
+        elif judgement.comparison:
             self._note(*log_comparison(judgement.comparison))
         if judgement.verdict == "blessed":
             self._bless(key, judgement.record)
         elif self._result.status == "failed" and judgement.reference and judgement.comparison:
             self._explain(judgement.reference, judgement.record, judgement.comparison, job_environ)
-            page = comparison_page(judgement.comparison, self._result.explanation)
+            page = comparison_page(judgement.comparison, self._result.explanation, judgement.verification)
             self._file(".html").write_text(page, encoding="utf-8")
 
     def _adopt(self, judgement: JobJudgement) -> None:
         self._conclude(judgement.verdict, judgement.summary)
-        self._result = replace(self._result, baseline=judgement.blessing, next=judgement.next)
+        self._result = replace(
+            self._result, baseline=judgement.blessing, next=judgement.next, verification=judgement.verification
+        )
         self._note(*judgement.notes)
         if judgement.record.incomplete:
             self._result = replace(self._result, output=log_tail(self._result.log))
@@ -156,6 +164,23 @@ class JobRunner:
         self._conclude("tracking_down", f"not blessed: {problem}")
         self._result = replace(self._result, next=bless_later(record))
 
+    def _verify(
+        self, environ: Mapping[str, str], reference: Record, record: Record, comparison: Comparison
+    ) -> Verification | None:
+        if not self._context.options.explain:
+            self._note("It accepts rounding, but --no-explain allows none of the reruns that would show that.")
+            return None
+        confirm = partial(self._announce_reruns, "its bits differ; rerunning it to see whether that is rounding")
+        try:
+            verification = verify_records(reference, record, confirm=confirm, environ=environ, comparison=comparison)
+        except ReprotrackError as error:
+            swallowed(error)
+            self._note(f"It could not be verified: {error}")
+            return None
+        if verification.interrupted:
+            raise KeyboardInterrupt
+        return verification
+
     def _explain(self, reference: Record, record: Record, comparison: Comparison, environ: Mapping[str, str]) -> None:
         if not (self._context.options.explain and self._job.explain and comparison.first_divergence):
             return
@@ -163,7 +188,7 @@ class JobRunner:
             explanation = explain_and_store(
                 reference,
                 record,
-                confirm=self._announce_reruns,
+                confirm=partial(self._announce_reruns, f"{self._result.summary}; rerunning it to find the cause"),
                 warn=self._note,
                 environ=environ,
                 comparison=comparison,
@@ -176,9 +201,9 @@ class JobRunner:
         if self._result.verdict == "repeats_differ":
             self._result = replace(self._result, next=None)  # it was to run `explain`
 
-    def _announce_reruns(self, proposal: Proposal) -> bool:
+    def _announce_reruns(self, why: str, proposal: Proposal) -> bool:
         """Always agrees. Nobody is asked, so the log must say what the records bring in beyond the suite's command."""
-        self._tell(f"{self._job.name}: {self._result.summary}; rerunning it to find the cause")
+        self._tell(f"{self._job.name}: {why}")
         for command in proposal.commands[1:]:
             self._tell(f"  reruns may run {shlex.join(command)}")
         for name, value in proposal.variables:

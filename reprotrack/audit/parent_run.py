@@ -7,11 +7,8 @@ a postponed audit, which `reprotrack push` or the next audit completes.
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from pathlib import Path
-
-import msgspec
 
 from reprotrack.audit import tags
 from reprotrack.audit.baselines import current_user
@@ -19,7 +16,7 @@ from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.publish.push import upload_lock
 from reprotrack.report.audit_markdown import audit_description, audit_markdown
 from reprotrack.report.junit import junit_xml
-from reprotrack.report.plain import strict_json
+from reprotrack.report.plain import from_json, strict_json
 from reprotrack.results.audit import Audit, JobResult
 from reprotrack.schema.run import home
 from reprotrack.store import keys, location
@@ -107,9 +104,8 @@ def _read_summary(folder: Path) -> Audit | None:
     if not (folder / _JSON_FILE).exists():
         return None
     try:
-        # Not strict, because the JSON spells NaN and the infinities as text.
-        return msgspec.convert(json.loads((folder / _JSON_FILE).read_bytes()), Audit, strict=False)
-    except (OSError, ValueError, msgspec.ValidationError) as error:
+        return from_json((folder / _JSON_FILE).read_bytes(), Audit)
+    except (OSError, ValueError) as error:
         swallowed(error)
         return None
 

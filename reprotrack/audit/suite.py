@@ -39,6 +39,7 @@ class Job:
     timeout: float | None = DEFAULT_TIMEOUT
     repeats: int = 1
     tolerance: Tolerance | None = None
+    accept: str = "identical"  # or "rounding", which `verify` then has to show
     results: tuple[str, ...] = ()  # patterns, as for `compare --result`
     ignore: tuple[str, ...] = ()
     level: str = "default"
@@ -93,6 +94,7 @@ _READERS: dict[str, Callable[[SuiteEntry], object]] = {
     "timeout": suite_values.duration,
     "repeats": partial(suite_values.whole_number, least=1, most=MAX_REPEATS),
     "tolerance": suite_values.tolerance,
+    "accept": partial(suite_values.choice, options=("identical", "rounding")),
     "results": suite_values.patterns,
     "ignore": suite_values.patterns,
     "level": partial(suite_values.choice, options=LEVELS),
@@ -117,7 +119,8 @@ def read_suite(path: str | os.PathLike[str]) -> Suite:
 
 def list_suite(suite: Suite) -> SuiteListing:
     jobs = tuple(
-        ListedJob(job.name, _shown_command(job), job.repeats, job.timeout, job.tolerance) for job in suite.jobs
+        ListedJob(job.name, _shown_command(job), job.repeats, job.timeout, job.tolerance, job.accept)
+        for job in suite.jobs
     )
     return SuiteListing(suite.name, suite.launcher.name if suite.launcher else None, jobs)
 

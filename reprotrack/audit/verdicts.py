@@ -2,13 +2,13 @@
 
 In this order: every repeat must be whole and agree with the first; a baseline must be found; and every repeat must
 agree with that. `--bless` waives the last two, never the first. Against a baseline of format 1, only what that format
-holds counts, also between the repeats.
+holds counts, also between the repeats. For a job that accepts rounding, two runs also agree if `verify` says so.
 """
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from reprotrack.audit.baselines import BaselineLost, blessings_of_job, current_blessing, open_baseline
@@ -17,15 +17,20 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.errors import swallowed
 from reprotrack.facts.table import describe
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.report.verification import in_brief
 from reprotrack.report.wording import count, fact_text, files_text, place_text, selection_options
 from reprotrack.results.audit import BaselineKey, Blessing, JobVerdict
 from reprotrack.results.comparison import Comparison, Suspect
+from reprotrack.results.verification import Verification
 from reprotrack.schema.record import Record
 from reprotrack.store.failures import StoreError
 from reprotrack.store.tracking import connect
 
-_WORST_FIRST = ("diverged", "inconclusive", "within_tolerance", "identical")
+_WORST_FIRST = ("diverged", "inconclusive", "rounding", "within_tolerance", "identical")
 _NOTED_CHANGES = 5
+
+# Given where a job accepts rounding. It gives None if the reruns are not allowed, or could not start.
+Verify = Callable[[Record, Record, Comparison], Verification | None]
 
 
 @dataclass(frozen=True)
@@ -38,24 +43,33 @@ class JobJudgement:
     blessing: Blessing | None = None  # of the baseline
     notes: tuple[str, ...] = ()
     next: str | None = None
+    verification: Verification | None = None  # of `comparison`
 
 
 def judge(
-    repeats: Sequence[Record], key: BaselineKey, tolerance: Tolerance | None, context: AuditContext
+    repeats: Sequence[Record],
+    key: BaselineKey,
+    tolerance: Tolerance | None,
+    context: AuditContext,
+    verify: Verify | None = None,
 ) -> JobJudgement:
-    fault = fault_in_repeats(repeats, tolerance)
+    fault = fault_in_repeats(repeats, tolerance, verify)
     if fault is None:
-        return _judge_sound_repeats(repeats, key, tolerance, context)
+        return _judge_sound_repeats(repeats, key, tolerance, context, verify)
     if context.options.bless or fault_in_repeats([record.as_format_1 for record in repeats], tolerance):
         return fault
-    judgement = _judge_sound_repeats(repeats, key, tolerance, context)
+    judgement = _judge_sound_repeats(repeats, key, tolerance, context, verify)
     if judgement.reference is None or judgement.reference.info.format != 1:
         return fault
     return replace(judgement, notes=(*judgement.notes, f"Beyond what the baseline holds, {fault.summary}."))
 
 
 def _judge_sound_repeats(
-    repeats: Sequence[Record], key: BaselineKey, tolerance: Tolerance | None, context: AuditContext
+    repeats: Sequence[Record],
+    key: BaselineKey,
+    tolerance: Tolerance | None,
+    context: AuditContext,
+    verify: Verify | None,
 ) -> JobJudgement:
     first = repeats[0]
     blesses = context.options.bless
@@ -78,14 +92,16 @@ def _judge_sound_repeats(
         swallowed(error)
         return _without_store(first, error.problem, blesses)
 
-    judgement = replace(judge_against(baseline, repeats, tolerance), blessing=blessing)
+    judgement = replace(judge_against(baseline, repeats, tolerance, None if blesses else verify), blessing=blessing)
     if blesses:
         summary = f"{to_be_blessed.summary}; against the one before: {judgement.summary}"
         return replace(judgement, verdict="blessed", summary=summary, notes=(), next=None)
     return judgement
 
 
-def fault_in_repeats(repeats: Sequence[Record], tolerance: Tolerance | None) -> JobJudgement | None:
+def fault_in_repeats(
+    repeats: Sequence[Record], tolerance: Tolerance | None, verify: Verify | None = None
+) -> JobJudgement | None:
     """None if every repeat is whole and agrees with the first."""
     for record in repeats:
         if why := record.incomplete:
@@ -96,20 +112,25 @@ def fault_in_repeats(repeats: Sequence[Record], tolerance: Tolerance | None) -> 
         if record.hash == first.hash and not record.selection.results:
             continue
         comparison = compare_records(first, record, tolerance=tolerance)
-        if not _passes(comparison):
+        verification = verify(first, record, comparison) if verify and not _passes(comparison) else None
+        if not (_passes(comparison) or _is_rounding(verification)):
             summary = f"repeat {number} disagrees with the first: {_disagreement(comparison)}"
             refs = [_short_id(first), _short_id(record)]
             explain = shlex.join(["reprotrack", "explain", *refs, *selection_options(record.selection)])
-            return JobJudgement("repeats_differ", summary, record, first, comparison, next=explain)
+            return JobJudgement(
+                "repeats_differ", summary, record, first, comparison, next=explain, verification=verification
+            )
     return None
 
 
-def judge_against(baseline: Record, repeats: Sequence[Record], tolerance: Tolerance | None) -> JobJudgement:
+def judge_against(
+    baseline: Record, repeats: Sequence[Record], tolerance: Tolerance | None, verify: Verify | None = None
+) -> JobJudgement:
     """The worst repeat counts: two that agree within a tolerance need not both be within it of the baseline."""
     first_by_hash: dict[str, Record] = {}
     for record in repeats:
         first_by_hash.setdefault(record.hash, record)  # their results are equal, or the repeats had a fault
-    judgements = [_judge_repeat(baseline, record, tolerance) for record in first_by_hash.values()]
+    judgements = [_judge_repeat(baseline, record, tolerance, verify) for record in first_by_hash.values()]
     return min(judgements, key=lambda judgement: _WORST_FIRST.index(judgement.verdict))
 
 
@@ -118,14 +139,23 @@ def bless_later(record: Record) -> str:
     return shlex.join(["reprotrack", "bless", str(record.folder)])
 
 
-def _judge_repeat(baseline: Record, record: Record, tolerance: Tolerance | None) -> JobJudgement:
+def _judge_repeat(baseline: Record, record: Record, tolerance: Tolerance | None, verify: Verify | None) -> JobJudgement:
     comparison = compare_records(baseline, record, tolerance=tolerance)
     judgement = JobJudgement(comparison.verdict, _summary(comparison), record, baseline, comparison)
     if _passes(comparison):
         return replace(
             judgement, notes=(*_notes_on_coverage(comparison), *_notes_on_changes(comparison, baseline, record))
         )
+    verification = verify(baseline, record, comparison) if verify else None
+    judgement = replace(judgement, verification=verification)
+    if verification and _is_rounding(verification):
+        notes = _notes_on_changes(comparison, baseline, record)
+        return replace(judgement, verdict="rounding", summary=f"rounding only, {in_brief(verification)}", notes=notes)
     return replace(judgement, next=_offer_blessing(record))
+
+
+def _is_rounding(verification: Verification | None) -> bool:
+    return verification is not None and verification.judgement == "rounding"
 
 
 def _passes(comparison: Comparison) -> bool:

@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "Record any Python command, unmodified.",
     "compare": "Say whether, where and by how much runs differ.",
     "explain": "Prove the cause of a divergence by rerunning.",
+    "verify": "Say whether runs differ by rounding only, or by a bug.",
     "list": "List recorded runs.",
     "show": "Show one run.",
     "push": "Upload run folders to MLflow.",

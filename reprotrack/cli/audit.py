@@ -32,7 +32,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--junit", type=_FILE, help="Write JUnit XML.")
 @click.option("--markdown", type=_FILE, help="Write a Markdown summary.")
 @click.option("--platform", metavar="NAME", help="Keep baselines under this name, not the device's model.")
-@click.option("--no-explain", is_flag=True, help="Do not rerun a diverged job to find the cause.")
+@click.option("--no-explain", is_flag=True, help="Do not rerun a diverged job, to explain or to verify it.")
 @click.option("--no-launcher", is_flag=True, help="Run the jobs here, one by one, whatever launcher the suite names.")
 @json_option
 def command(

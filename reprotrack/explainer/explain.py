@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from reprotrack.diff.compare import compare_records
 from reprotrack.errors import ReprotrackError
@@ -14,6 +15,7 @@ from reprotrack.explainer.conclusion import Conclusion
 from reprotrack.explainer.restarts import in_order_of_trial
 from reprotrack.explainer.stages import Explainer
 from reprotrack.launch.recorded_command import unobserved
+from reprotrack.report.wording import rerun_commands, run_refs
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.results.trial import DEFAULT_BUDGET, Budget, Proposal, Trial
@@ -55,7 +57,16 @@ def explain_records(
         patience = budget.trial_seconds or patience_for(baseline.info, candidate.info)
         runner = TrialRunner(TrialLauncher(scratch, candidate, shields, environ, patience), budget, progress)
         findings = Explainer(comparison, knob_set, runner, budget.steps).run(operators=operators)
-        return Conclusion(findings, comparison, knob_set).explanation()
+        explanation = Conclusion(findings, comparison, knob_set).explanation()
+    return replace(explanation, verify=_verify_command(explanation, comparison))
+
+
+def _verify_command(explanation: Explanation, comparison: Comparison) -> str | None:
+    """Not where the runs drew other random numbers, which is no rounding."""
+    drew = explanation.operator and explanation.operator.kind == "random"
+    if drew or (explanation.noise and explanation.noise.kind in ("generator", "memory")):
+        return None
+    return rerun_commands(comparison, run_refs(comparison)).get("verify")
 
 
 def _without_trials(baseline: Record, candidate: Record, comparison: Comparison, budget: Budget) -> Explanation | None:

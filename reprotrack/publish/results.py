@@ -1,4 +1,4 @@
-"""Stores answers in MLflow: comparisons and explanations on the candidate's run, and checks on runs of their own."""
+"""Stores answers in MLflow: what is found of a pair on the candidate's run, and checks on runs of their own."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import json
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
-from reprotrack.errors import ReprotrackError, swallowed
+from reprotrack.errors import ReprotrackError, swallowed, swallowing
 from reprotrack.facts.table import environment_hash
 from reprotrack.publish.metrics import MetricLogger
 from reprotrack.publish.target_run import TargetRun, fact_params, reopen
 from reprotrack.report.explanation import explanation_text
 from reprotrack.report.html import comparison_page
-from reprotrack.report.plain import jsonable, strict_json
+from reprotrack.report.plain import from_json, jsonable, strict_json
 from reprotrack.report.run_description import description
+from reprotrack.report.verification import fault_place, verification_text
 from reprotrack.report.wording import error_text, place_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
+from reprotrack.results.verification import Verification
 from reprotrack.schema.facts import Fact
 from reprotrack.schema.record import open_record
 from reprotrack.schema.unseal import read_run
@@ -26,6 +29,8 @@ from reprotrack.store.links import Links, links_for
 from reprotrack.store.receipt import read_receipt, usable_uri
 from reprotrack.store.tracking import connect, exists
 from reprotrack.store.wait_limit import WaitLimit, unless_too_slow
+
+_Answer = TypeVar("_Answer", Explanation, Verification)
 
 _CHECK_VERDICTS = {True: "passed", False: "failed", None: "inconclusive"}
 _CHECK_LINES = 30  # of a check's text, in its run's description
@@ -59,11 +64,25 @@ def log_explanation(comparison: Comparison, explanation: Explanation) -> list[st
         _chart_distances(target, comparison)
         if causes:
             target.add_params({_param_key(keys.CAUSE_PARAM, comparison): causes})
-        target.log_text(strict_json(explanation), "explanation.json")
+        target.log_text(strict_json(explanation), keys.EXPLANATION)
         target.log_text(explanation_text(explanation), "explanation.txt")
         target.set_tags({keys.CAUSE: causes or None, keys.OUTCOME: explanation.outcome})
 
     return _write_to_run(Path(comparison.candidate.folder), "explanation", write)
+
+
+def log_verification(comparison: Comparison, verification: Verification) -> list[str]:
+    """As `log_explanation`, for what `verify` found."""
+    fault = f"{verification.kind}: {fault_place(verification.first)}" if verification.first else None
+
+    def write(target: TargetRun) -> None:
+        store_comparison(target, comparison, verification=verification)
+        _chart_distances(target, comparison)
+        target.log_text(strict_json(verification), keys.VERIFICATION)
+        target.log_text(verification_text(verification), "verification.txt")
+        target.set_tags({keys.JUDGEMENT: verification.judgement, keys.FAULT: fault})
+
+    return _write_to_run(Path(comparison.candidate.folder), "verification", write)
 
 
 def log_check(name: str, passed: bool | None, result: object, text: str, facts: Iterable[Fact] = ()) -> str:
@@ -91,20 +110,34 @@ def log_check(name: str, passed: bool | None, result: object, text: str, facts: 
         return links_for(store.uri).run(run.experiment_id, run.run_id)
 
 
-def store_comparison(target: TargetRun, comparison: Comparison, explanation: Explanation | None = None) -> None:
-    """Writes the report, the description and the verdict's tags and param to a run that is open already."""
+def store_comparison(
+    target: TargetRun,
+    comparison: Comparison,
+    explanation: Explanation | None = None,
+    verification: Verification | None = None,
+) -> None:
+    """Writes the report, the description and the verdict's tags and param to a run that is open already.
+
+    What `explain` or `verify` stored earlier for this pair stays in them.
+    """
     same_baseline = target.tags.get(keys.BASELINE_ID) == comparison.baseline.id
     is_repeat = same_baseline and target.tags.get(keys.VERDICT) == comparison.verdict
     was_explained = is_repeat and keys.OUTCOME in target.tags
+    was_verified = is_repeat and keys.JUDGEMENT in target.tags
     report = target.artifact_path(keys.REPORT)
-    if explanation or not was_explained:  # a report that shows the reruns is worth more than a new one without
-        target.log_text(comparison_page(comparison, explanation), keys.REPORT)
+    if explanation or verification or not (was_explained or was_verified):
+        if was_explained and not explanation:
+            explanation = _stored_answer(target, keys.EXPLANATION, Explanation)
+        if was_verified and not verification:
+            verification = _stored_answer(target, keys.VERIFICATION, Verification)
+        target.log_text(comparison_page(comparison, explanation, verification), keys.REPORT)
         if comparison.layers:
             target.log_text(_layers_table(comparison), keys.LAYERS)
         link = Links("").artifact(target.experiment_id, target.run_id, report)
-        tags = _description_tags(target, description(comparison, explanation, link)) | _verdict_tags(comparison)
+        summary = description(comparison, explanation, link, verification)
+        tags = _description_tags(target, summary) | _verdict_tags(comparison)
         if not is_repeat:
-            tags |= {keys.OUTCOME: None, keys.CAUSE: None}
+            tags |= dict.fromkeys((keys.OUTCOME, keys.CAUSE, keys.JUDGEMENT, keys.FAULT))
         if verdict := _lasting_verdict(comparison):
             target.add_params({_param_key(keys.VERDICT_PARAM, comparison): verdict})
         target.set_tags(tags)
@@ -116,6 +149,13 @@ def _layers_table(comparison: Comparison) -> str:
     rows = [(errors.step, number, *layer) for errors in comparison.layers for number, layer in enumerate(errors.layers)]
     columns = ("step", "number", "phase", "site", "relative_error")
     return json.dumps(jsonable({"columns": columns, "data": rows}))
+
+
+def _stored_answer(target: TargetRun, name: str, kind: type[_Answer]) -> _Answer | None:
+    """None if it was deleted or altered since."""
+    with swallowing(ReprotrackError, OSError, ValueError):
+        return from_json(target.store.read_file(target.run_id, target.artifact_path(name)), kind)
+    return None
 
 
 def _summed_up(comparison: Comparison) -> str:

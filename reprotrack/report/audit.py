@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reprotrack.report.verification import in_brief
 from reprotrack.report.wording import count, fact_text, labelled
 from reprotrack.results.audit import Audit, Blessing, JobResult, JobStatus, ListedJob, NewBlessing, SuiteListing
 
@@ -45,7 +46,7 @@ def job_details(job: JobResult) -> list[JobDetail]:
     notes = [JobDetail("Note", note) for note in job.notes]
     if not job.needs_attention:
         return notes
-    details = list(_cause_details(job))
+    details = [*_verification_details(job), *_cause_details(job)]
     if job.baseline:
         details.append(JobDetail("Baseline", f"{job.baseline.run_name}, {blessed_by(job.baseline)}"))
     details += notes
@@ -58,6 +59,11 @@ def job_details(job: JobResult) -> list[JobDetail]:
     if job.next:
         details.append(JobDetail("Next", job.next))
     return details
+
+
+def _verification_details(job: JobResult) -> Iterator[JobDetail]:
+    if verification := job.verification:
+        yield JobDetail("Verify", f"{verification.judgement.replace('_', ' ')}: {in_brief(verification)}")
 
 
 def _cause_details(job: JobResult) -> Iterator[JobDetail]:
@@ -120,6 +126,8 @@ def _terms(job: ListedJob) -> Iterator[str]:
     yield f"timeout {job.timeout:g} s" if job.timeout else "no timeout"
     if job.tolerance:
         yield from (f"{measure} {limit:g}" for measure, limit in vars(job.tolerance).items() if limit is not None)
+    if job.accept == "rounding":
+        yield "accepts rounding"
 
 
 def blessing_text(blessing: NewBlessing) -> str:

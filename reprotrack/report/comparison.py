@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from reprotrack.report.comparison_json import comparison_json
 from reprotrack.report.wording import (
+    WHAT_VERIFY_ASKS,
     change_text,
     count,
     covered_text,
@@ -18,6 +19,8 @@ from reprotrack.report.wording import (
     one_line,
     place_text,
     replica_text,
+    rerun_commands,
+    run_refs,
     selection_options,
     size_text,
     spread_text,
@@ -54,7 +57,7 @@ def comparison_text(
         lines += _run_lines(comparison, everything)
     lines += labelled("Note", (note.text for note in comparison.notes))
     lines += links
-    lines += labelled("Next", _next_lines(comparison, refs or _refs(comparison)))
+    lines += labelled("Next", _next_lines(comparison, refs or run_refs(comparison)))
     return "\n".join(lines)
 
 
@@ -219,18 +222,14 @@ def _changed_facts_text(folded: Sequence[Suspect]) -> str:
     return f"{count(len(folded), 'fact')}: {', '.join(names)} (--all shows them)"
 
 
-def _refs(comparison: Comparison) -> tuple[str, str]:
-    baseline, candidate = comparison.baseline, comparison.candidate
-    if baseline.name == candidate.name:
-        return baseline.folder, candidate.folder
-    return baseline.name, candidate.name
-
-
 def _next_lines(comparison: Comparison, refs: tuple[str, str]) -> Iterator[str]:
     resume = comparison.resume
-    if comparison.explainable:
-        yield shlex.join(["reprotrack", "explain", *refs, *selection_options(comparison.selection)])
-    elif resume and resume.not_restored:
+    commands = rerun_commands(comparison, refs)
+    if "explain" in commands:
+        yield commands["explain"]
+    if "verify" in commands:
+        yield f"{commands['verify']}   {WHAT_VERIFY_ASKS}"
+    if resume and resume.not_restored:
         states = dict.fromkeys(lost.state for lost in resume.not_restored)
         yield f"save and restore with the checkpoint: {', '.join(states)}"
     elif resume and resume.faithful and comparison.verdict == "inconclusive":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 
-from reprotrack.report.wording import count, fact_text, labelled, one_line, verdict_text
+from reprotrack.report.wording import WHAT_VERIFY_ASKS, count, fact_text, labelled, one_line, verdict_text
 from reprotrack.results.explanation import Cause, Change, Explanation, Noise, Operator, Untested
 from reprotrack.results.trial import Proposal, Trial
 from reprotrack.text import first_few
@@ -52,7 +52,11 @@ def explanation_text(explanation: Explanation) -> str:
         seconds = sum(trial.seconds for trial in explanation.trial_log)
         lines += labelled("Trials", [f"{explanation.trials} in {seconds:,.0f} s"])
     lines += labelled("Note", explanation.notes)
-    lines += labelled("Fix" if explanation.answered else "Next", explanation.fix)
+    verify = [f"{explanation.verify}   {WHAT_VERIFY_ASKS}"] if explanation.verify else []
+    if explanation.answered:
+        lines += [*labelled("Fix", explanation.fix), *labelled("Next", verify)]
+    else:
+        lines += labelled("Next", [*explanation.fix, *verify])
     return "\n".join(lines)
 
 

@@ -5,7 +5,6 @@ A record may hold any amount of text. Each value and each table has a limit, whi
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -15,8 +14,10 @@ import jinja2
 from markupsafe import Markup, escape
 
 from reprotrack.report import charts, error_charts, wording
+from reprotrack.report.verification import verification_rows
 from reprotrack.results.comparison import Comparison, Suspect
 from reprotrack.results.explanation import Change, Explanation
+from reprotrack.results.verification import Verification
 from reprotrack.text import printable
 
 _TEXT_BYTES = 800  # of any one text, once escaped
@@ -44,7 +45,9 @@ class _FactTable:
     open: bool
 
 
-def comparison_page(comparison: Comparison, explanation: Explanation | None = None) -> str:
+def comparison_page(
+    comparison: Comparison, explanation: Explanation | None = None, verification: Verification | None = None
+) -> str:
     measured = comparison.nearest_measured or comparison.first_divergence
     bars: tuple[charts.Bar, ...] = ()
     if measured and measured.difference:
@@ -62,7 +65,9 @@ def comparison_page(comparison: Comparison, explanation: Explanation | None = No
         bars=bars,
         tables=_fact_tables(comparison),
         standing=_standing(explanation) if explanation else {},
-        explain_command=_explain_command(comparison),
+        verification=verification,
+        verification_rows=list(verification_rows(verification)) if verification else [],
+        commands=wording.rerun_commands(comparison, _refs(comparison)),
     )
 
 
@@ -106,13 +111,12 @@ def _bounded(value: object) -> object:
     return f"{text}…" if length < len(value) else text
 
 
-def _explain_command(comparison: Comparison) -> str:
+def _refs(comparison: Comparison) -> tuple[str, str]:
     """A page travels to other machines, so runs that share a name are given by id and not by folder."""
     baseline, candidate = comparison.baseline, comparison.candidate
-    refs = [baseline.name, candidate.name]
     if baseline.name == candidate.name:
-        refs = [baseline.id[:12], candidate.id[:12]]
-    return shlex.join(["reprotrack", "explain", *refs, *wording.selection_options(comparison.selection)])
+        return baseline.id[:12], candidate.id[:12]
+    return baseline.name, candidate.name
 
 
 def _standing(explanation: Explanation) -> dict[str, str]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from reprotrack.results.public_comparison import JSON_FORMAT
+
+T = TypeVar("T")
 
 
 def jsonable(result: object) -> Any:
@@ -19,6 +21,14 @@ def jsonable(result: object) -> Any:
 
 def strict_json(result: object) -> str:
     return json.dumps({"format": JSON_FORMAT, **jsonable(result)}, indent=2, allow_nan=False)
+
+
+def from_json(data: bytes, kind: type[T]) -> T:
+    """Undoes `strict_json`. Raises ValueError. It is not strict, because NaN and the infinities are spelt as text."""
+    try:
+        return msgspec.convert(json.loads(data), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
 
 
 def _builtin(value: float | os.PathLike[str]) -> object:

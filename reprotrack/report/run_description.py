@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from reprotrack.report.markdown_syntax import escaped, joined_within, link
+from reprotrack.report.verification import in_brief
 from reprotrack.report.wording import fact_text, files_text, place_text, size_text, verdict_text
 from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
+from reprotrack.results.verification import Verification
 
 _MAX_BYTES = 4900  # some MLflow stores take no more than 5,000 in a tag
 _CAUSES = 2
 
 
-def description(comparison: Comparison, explanation: Explanation | None = None, report_link: str | None = None) -> str:
+def description(
+    comparison: Comparison,
+    explanation: Explanation | None = None,
+    report_link: str | None = None,
+    verification: Verification | None = None,
+) -> str:
     """MLflow folds a description after about four lines, so the verdict, the link and the cause come first."""
     heading = f"**{verdict_text(comparison.verdict)}** against {escaped(comparison.baseline.name)}"
     if report_link:
         heading += f" · {link('Open the report', report_link)}"
     lines = [heading]
+    if verification and verification.judgement != "identical":
+        lines.append(f"**{verdict_text(verification.judgement).capitalize()}**: {escaped(in_brief(verification))}")
     if cause := _cause_line(comparison, explanation):
         lines.append(cause)
     if first := comparison.first_divergence:

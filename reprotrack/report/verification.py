@@ -30,13 +30,23 @@ def verification_rows(verification: Verification) -> Iterator[tuple[str, list[st
         rows.append(("Size", list(_size_lines(fault, wide))))
         rows.append(("Source", list(_source_lines(fault))))
     if rounding := verification.rounding:
-        rows.append(("Size", [f"{rounding.as_run:.1e} relative as run, and {rounding.without_rounding:.1e} in {wide}"]))
+        rows.append(("Size", list(_rounding_lines(rounding, wide))))
         rows.append(("Checked", [steps_text(verification), _sensitivity(rounding)]))
     if verification.trials:
         seconds = sum(trial.seconds for trial in verification.trial_log)
         rows.append(("Reruns", [f"{verification.trials} in {seconds:,.0f} s"]))
     rows += [("Note", list(verification.notes)), ("Next", list(verification.next))]
     return ((label, texts) for label, texts in rows if texts)
+
+
+def in_brief(verification: Verification) -> str:
+    """What follows the judgement where there is room for one line."""
+    if fault := verification.first:
+        what = f"the {fault.side} loses precision" if fault.side else "other mathematics"
+        return f"{what} from {fault_place(fault)} ({fault.relative_error:.1e} relative)"
+    if rounding := verification.rounding:
+        return f"checked in {steps_text(verification)}; {_sensitivity(rounding)}"
+    return verification.summary
 
 
 def fault_place(fault: Fault) -> str:
@@ -56,6 +66,15 @@ def steps_text(verification: Verification) -> str:
     steps = f"step {first}" if checked == 1 else f"steps {first} to {first + checked - 1}"
     later = "; later ones were not checked (--steps N checks more)" if first + checked < verification.steps else ""
     return f"{steps} of {verification.steps:,}{later}"
+
+
+def _rounding_lines(rounding: Rounding, wide: str | None) -> Iterator[str]:
+    yield (
+        f"rounding moves the baseline's outputs by {rounding.baseline_error:.1e} relative, "
+        f"and the candidate's by {rounding.candidate_error:.1e}"
+    )
+    apart = f"{rounding.without_rounding:.1e} apart" if rounding.without_rounding else "equal"
+    yield f"in {wide} they are {apart}"
 
 
 def _sensitivity(rounding: Rounding) -> str:
@@ -90,7 +109,10 @@ def _size_lines(fault: Fault, wide: str | None) -> Iterator[str]:
 def _source_lines(fault: Fault) -> Iterator[str]:
     origins = {"baseline": fault.baseline, "candidate": fault.candidate}
     known = {side: origin for side, origin in origins.items() if origin and fault.side in (None, side)}
-    for texts in ({side: _code(origin) for side, origin in known.items()}, {side: o.module for side, o in known.items()}):
+    for texts in (
+        {side: _code(origin) for side, origin in known.items()},
+        {side: o.module for side, o in known.items()},
+    ):
         if len(set(texts.values())) == 1:
             yield from filter(None, set(texts.values()))
         else:

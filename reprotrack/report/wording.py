@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
 from typing import Protocol
@@ -16,6 +17,7 @@ from reprotrack.schema.sites import RESULT_PHASES, Form, site_label
 from reprotrack.schema.trace_format import SIDE, is_helper
 from reprotrack.text import first_few
 
+WHAT_VERIFY_ASKS = "(is it only rounding, or a bug?)"
 VALUE_WIDTH = 40  # characters of a fact's value in a line of text
 
 _AT_THE_END = {"final": "final state", "file": "written file"}
@@ -291,6 +293,25 @@ def no_suspect_lines(comparison: Comparison) -> Iterator[str]:
 def replica_text(at: Location | PublicLocation, other_rank: int) -> str:
     place = f"step {at.step}, {at.phase}, {site_label(at.site, at.path)}"
     return f"rank {at.rank} disagrees with rank {other_rank} at {place}"
+
+
+def run_refs(comparison: Comparison) -> tuple[str, str]:
+    """What a command on this machine calls the two runs."""
+    baseline, candidate = comparison.baseline, comparison.candidate
+    if baseline.name == candidate.name:
+        return baseline.folder, candidate.folder
+    return baseline.name, candidate.name
+
+
+def rerun_commands(comparison: Comparison, refs: Sequence[str]) -> dict[str, str]:
+    """Those that can say more of this pair, by name."""
+    commands = {}
+    if comparison.explainable:
+        commands["explain"] = shlex.join(["reprotrack", "explain", *refs, *selection_options(comparison.selection)])
+    if comparison.verifiable:
+        ignored = selection_options(Selection(ignored=comparison.selection.ignored))
+        commands["verify"] = shlex.join(["reprotrack", "verify", *refs, *ignored])
+    return commands
 
 
 def selection_options(selection: Selection) -> list[str]:

@@ -12,12 +12,14 @@ from typing import Literal
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.explanation import Explanation
 from reprotrack.results.public_comparison import PublicComparison
+from reprotrack.results.verification import Verification
 
 AuditVerdict = Literal["passed", "failed", "inconclusive"]
 JobStatus = Literal["passed", "blessed", "failed", "inconclusive"]
 JobVerdict = Literal[
     "identical",
     "within_tolerance",
+    "rounding",
     "check_passed",
     "blessed",
     "diverged",
@@ -34,6 +36,7 @@ JobVerdict = Literal[
 _STATUS_BY_VERDICT: dict[JobVerdict, JobStatus] = {
     "identical": "passed",
     "within_tolerance": "passed",
+    "rounding": "passed",
     "check_passed": "passed",
     "blessed": "blessed",
     "diverged": "failed",
@@ -102,6 +105,7 @@ class JobResult:
     baseline: Blessing | None = None
     comparison: PublicComparison | None = None
     explanation: Explanation | None = None
+    verification: Verification | None = None
     notes: tuple[str, ...] = ()
     log: str | None = None
     output: str = ""  # the log's last lines, where the command failed
@@ -145,6 +149,7 @@ class ListedJob:
     repeats: int
     timeout: float | None
     tolerance: Tolerance | None
+    accept: str = "identical"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from reprotrack.schema.facts import Category
 from reprotrack.schema.run import Note
 from reprotrack.schema.selection import Selection
 from reprotrack.schema.sites import Form, site_label
-from reprotrack.schema.trace_format import split_key
+from reprotrack.schema.trace_format import SIDE, split_key
 
 Verdict = Literal["identical", "within_tolerance", "diverged", "inconclusive"]
 Side = Literal["baseline", "candidate"]
@@ -264,6 +264,17 @@ class Comparison:
     def explainable(self) -> bool:
         """Whether `explain` is the next thing to try."""
         return self.verdict == "diverged" and not self.of_arrays and not (self.resume and self.resume.not_restored)
+
+    @property
+    def verifiable(self) -> bool:
+        """Whether it may be rounding. It is not if the same weights or inputs were given other values."""
+        first = self.first_divergence
+        if self.of_arrays or self.resume or self.verdict in ("identical", "within_tolerance"):
+            return False
+        if first is None:  # each has sites of its own, as after a renaming
+            return len({gap.side for gap in self.gaps}) == 2
+        is_given = first.phase in ("init", "input") and first.baseline_form == first.candidate_form
+        return not (is_given or first.phase == "file" or first.trace == SIDE)
 
     @property
     def exit_code(self) -> int:

@@ -96,6 +96,7 @@ class Explanation:
     noise: Noise | None = None
     operator: Operator | None = None
     fix: tuple[str, ...] = ()  # what to do next, one action a line
+    verify: str | None = None  # the command that says whether the difference is only rounding, where it may be
     notes: tuple[str, ...] = ()
     interrupted: bool = False  # by Ctrl-C
 

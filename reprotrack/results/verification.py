@@ -51,8 +51,9 @@ class Rounding:
 
     baseline_format: str  # the coarsest that the run openly computes in: a dtype, or "TF32"
     candidate_format: str
-    as_run: float  # between the two runs, with their own kernels
-    without_rounding: float  # between their wide reruns
+    baseline_error: float  # against its own wide rerun
+    candidate_error: float
+    without_rounding: float  # between the two wide reruns
     smallest_fault: float  # other mathematics of this size would have shown
     smallest_kernel_fault: float  # and so would a kernel that is off by this much
 

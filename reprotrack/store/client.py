@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -179,6 +180,11 @@ class Store:
         text = encodable(text)
         with self.request(size=len(text)):
             self.client.log_text(run_id, text, artifact)
+
+    def read_file(self, run_id: str, artifact: str) -> bytes:
+        """For a small one."""
+        with tempfile.TemporaryDirectory() as landing, self.request(requests=3):
+            return Path(self.client.download_artifacts(run_id, artifact, landing)).read_bytes()
 
     def _log_batch(self, run_id: str, **batches: Sequence[Any]) -> None:
         with self.request(metrics=sum(map(len, batches.values()))):

@@ -41,6 +41,8 @@ FIRST_ERROR = "reprotrack.first_error"
 SUSPECT = "reprotrack.suspect"
 OUTCOME = "reprotrack.outcome"
 CAUSE = "reprotrack.cause"
+JUDGEMENT = "reprotrack.judgement"
+FAULT = "reprotrack.fault"
 SUMMARY = "reprotrack.summary"
 CHECK = "reprotrack.check"
 # Tags: MLflow's own.
@@ -67,6 +69,8 @@ DIFFERING_STEPS = "reprotrack.differing_steps"
 RECORD = "record"
 REPORT = "report.html"
 LAYERS = "error_by_layer.json"
+EXPLANATION = "explanation.json"
+VERIFICATION = "verification.json"
 
 KEY_LENGTH = 250
 PARAM_LENGTH = 6000

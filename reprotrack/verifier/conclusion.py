@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import median
 
 from reprotrack.observed.probe.log import TF32, roundoff
-from reprotrack.report.wording import count, place_text
+from reprotrack.report.wording import count, place_text, run_refs
 from reprotrack.results.comparison import Comparison, Side
 from reprotrack.results.verification import Fault, FaultKind, Rounding, Verification
 from reprotrack.schema.record import Record
@@ -16,9 +16,9 @@ from reprotrack.text import first_few
 from reprotrack.verifier.faults import describe_fault
 from reprotrack.verifier.findings import Excess, Undecided
 from reprotrack.verifier.mathematics import factor_of
-from reprotrack.verifier.pairing import renamed
+from reprotrack.verifier.pairing import Pair, renamed
 from reprotrack.verifier.reruns import OTHER, SIDES
-from reprotrack.verifier.values import coarsest, relative, sketch_distance
+from reprotrack.verifier.values import coarsest
 from reprotrack.verifier.verifier import Evidence
 from reprotrack.verifier.window import step_where_rates_part
 
@@ -40,7 +40,7 @@ class Conclusion:
         self._records = records
         self._lost_files = lost_files
         self._renames = renames
-        self._names = shlex.join((comparison.baseline.name, comparison.candidate.name))
+        self._names = shlex.join(run_refs(comparison))
 
     def complete(self, blank: Verification, *, steps_given: bool) -> Verification:
         evidence = self._evidence
@@ -130,9 +130,13 @@ class Conclusion:
         }
         is_seen = ("final" if first.phase == "final" else (first.phase, first.site, first.path)) in seen
         if first.step > last_step + self._ends_with_the_runs():
-            raise Undecided(f"The runs first differ in step {first.step}, and there was room to check only up to {last_step}.")
+            raise Undecided(
+                f"The runs first differ in step {first.step}, and there was room to check only up to {last_step}."
+            )
         if not is_seen and first.path != "backward":
-            raise Undecided(f"The runs first differ at {place_text(first)}, which holds no numbers that a rerun can check.")
+            raise Undecided(
+                f"The runs first differ at {place_text(first)}, which holds no numbers that a rerun can check."
+            )
 
     def _check_later_steps(self, last_step: int) -> None:
         baseline, candidate = self._records["baseline"], self._records["candidate"]
@@ -148,7 +152,7 @@ class Conclusion:
         if ours is not None and theirs is not None and ours != theirs:
             raise Undecided(
                 f"{agreed}, but the baseline updates its weights {count(ours, 'time')} and the candidate {theirs:,}.",
-                f"reprotrack verify {self._names} --steps {min(ours, theirs, last_step + 1)}   (to judge the start alone)",
+                f"reprotrack verify {self._names} --steps {last_step + 1}   (judges the start alone)",
             )
 
     def _length_in_rounds(self, side: Side) -> int | None:
@@ -171,9 +175,8 @@ class Conclusion:
         if smallest > coarsest_check:
             unwidened = [what for logs in evidence.logs.values() for log in logs.exact for what in log.unwidened]
             cause = f"Some work cannot be done in {evidence.wide}: {first_few(unwidened, 3)}." if unwidened else ""
-            raise Undecided(
-                f"No fault shows, but one below {smallest:.0e} would be lost in the rounding that is left. {cause}".strip()
-            )
+            reason = f"No fault shows, but one below {smallest:.0e} would be lost in the rounding that is left."
+            raise Undecided(f"{reason} {cause}".strip())
         for check in evidence.records:
             if check.repeats:
                 continue
@@ -188,26 +191,25 @@ class Conclusion:
                 smallest = max(smallest, check.smallest_fault())
             if code or check.changed(kernels=True):
                 of_kernels = max(of_kernels, check.smallest_fault())
-        as_run, exact = self._typical_distances()
-        return Rounding(formats[0], formats[1], as_run, exact, smallest, max(smallest, of_kernels))
+        outputs = self._agreeing_outputs()
+        errors = [median(evidence.logs[side].gap(pair.of(side).parts) or 0.0 for pair in outputs) for side in SIDES]
+        return Rounding(
+            baseline_format=formats[0],
+            candidate_format=formats[1],
+            baseline_error=errors[0],
+            candidate_error=errors[1],
+            without_rounding=median(pair.distance.relative for pair in outputs),
+            smallest_fault=smallest,
+            smallest_kernel_fault=max(smallest, of_kernels),
+        )
 
-    def _typical_distances(self) -> tuple[float, float]:
-        """At the last round's outermost outputs, or else at its weights."""
-        logs = self._evidence.logs
+    def _agreeing_outputs(self) -> list[Pair]:
+        """The models' outputs, or where there are none, the nearest thing."""
+        pairs = [pair for pair in self._evidence.mathematics.agreeing() if roundoff(pair.first.dtype)]
         for phase in ("forward", "loss", "parameter", "watch", "saved"):
-            as_run, exact = [], []
-            for paired in self._evidence.rounds:
-                for pair in paired.pairs:
-                    ours, theirs = (logs[side].as_run(pair.of(side).parts) for side in SIDES)
-                    is_alike = ours and theirs and [v.shape for v in ours] == [v.shape for v in theirs]
-                    is_outer = pair.phase == phase and not (phase == "forward" and pair.first.inner)
-                    if ours and theirs and is_alike and is_outer and pair.distance.relative < _COARSEST_CHECK * 100:
-                        if not pair.distance.rearranged:
-                            as_run.append(relative(sketch_distance(ours, theirs), pair.baseline.norm))
-                            exact.append(pair.distance.relative)
-            if any(as_run):
-                return median(filter(None, as_run)), median(exact)
-        return 0.0, 0.0
+            if outputs := [pair for pair in pairs if pair.phase == phase and not pair.first.inner]:
+                return outputs
+        return self._evidence.mathematics.agreeing()
 
     # Notes.
 
@@ -237,7 +239,8 @@ class Conclusion:
                 yield f"{words} {factor:.4g} times the baseline's, without any effect on the updates"
                 named = [pair for pair in named if pair.phase != phase]
         if named:
-            yield f"these differ on the way, without any effect on the results: {first_few(p.candidate.label for p in named)}"
+            labels = first_few(pair.candidate.label for pair in named)
+            yield f"these differ on the way, without any effect on the results: {labels}"
         for side in SIDES:
             alone = [value for paired in self._evidence.rounds for value in paired.alone[side]]
             outputs = [v.label for v in alone if v.first.phase == "forward" and not v.first.inner and v.first.no_grad]

@@ -89,7 +89,7 @@ def _modules_passed(excess: Excess, evidence: Evidence) -> tuple[str, ...]:
     owners = {next(enclosing_names(value.name), "") for value in values if value.phase == "gradient"}
     owner = next(enclosing_names(excess.pair_in(evidence.rounds).first.name), "")
     outputs = [value.name for value in values if value.phase == "forward" and not value.no_grad]
-    passed = []
+    passed: list[str] = []
     for name in outputs[outputs.index(owner) + 1 :] if owner in outputs else ():
         if name in owners:
             return tuple(passed[:_MOST_BETWEEN])

@@ -108,8 +108,8 @@ class MathematicsCheck:
         ]
         return max((median(of_round) for of_round in limits if of_round), default=FLOOR)
 
-    def agrees(self, position: Position) -> bool:
-        return not self._judged[position.round][position.place].differs
+    def agreeing(self) -> list[Pair]:
+        return [judged.pair for judged in self._all() if not judged.differs]
 
     def _all(self) -> Iterator[_Judged]:
         for of_round in self._judged:
@@ -130,7 +130,7 @@ class MathematicsCheck:
             size = pair.distance.relative
             is_swamped = gap > _SWAMPED and size < _MOST_GAPS * gap and pair.phase not in ("init", "input")
             yield _Judged(pair, Position(number, place), max(self._floor(pair), noise), is_swamped)
-            if size <= FLOOR and not is_state(pair.first) or size <= FLOOR and pair.phase == "init":
+            if size <= FLOOR and (pair.phase == "init" or not is_state(pair.first)):
                 self._leak = max(self._leak, size / gap)
 
     def _gap(self, pair: Pair) -> float:
@@ -184,7 +184,7 @@ class MathematicsCheck:
             return True
         if value.phase == "forward" and not value.inner and value.no_grad:
             return True
-        is_output = value.phase == "forward" and not value.inner or value.name == RETURNED_GRADIENT
+        is_output = (value.phase == "forward" and not value.inner) or value.name == RETURNED_GRADIENT
         return (is_output or value.phase == "gradient") and not self._moves_weights(number)
 
     def _differing_results(self) -> Iterator[_Judged]:
@@ -273,7 +273,7 @@ def _next_outputs(module: str, no_grad: bool | None, later: list[_Judged]) -> li
 
 
 def _is_only_scaled(loss: _Judged, gradients: list[_Judged]) -> bool:
-    """As by a GradScaler: by a power of two that the gradients do not show. Or some gradient does not show it at all."""
+    """Whether some gradient agrees, or the loss is scaled by a power of two that they lack, as by a GradScaler."""
     if any(not judged.differs and judged.pair.baseline.norm for judged in gradients):
         return True
     factor = factor_of(loss.pair)

@@ -66,7 +66,9 @@ class PrecisionCheck:
         self._rounds = rounds
         self._logs = logs
         self._updates = mathematics.updates
-        self._worst: dict[object, float] = defaultdict(float)  # relative errors, by side and site, and by side and phase
+        self._worst: dict[object, float] = defaultdict(
+            float
+        )  # relative errors, by side and site, and by side and phase
         measured = [item for number in range(len(rounds)) for item in self._measure(number, mathematics)]
         self._judged = [
             _Judged(pair, position, side, local, self._allowed(pair, side)) for pair, position, side, local in measured

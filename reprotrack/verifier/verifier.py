@@ -107,7 +107,9 @@ def _whole_rounds(logs: SideLogs) -> list[Round]:
     return rounds if rounds[-1].updates and lengths[-1] >= lengths[-2] else rounds[:-1]
 
 
-def _values_to_follow(rounds: list[PairedRound], side: Side, natives: Mapping[Side, SideLogs] | None) -> Iterator[Probed]:
+def _values_to_follow(
+    rounds: list[PairedRound], side: Side, natives: Mapping[Side, SideLogs] | None
+) -> Iterator[Probed]:
     """All but inner outputs without a partner. With `natives`, the partner must also be in its native rerun."""
 
     def is_shown_by_both(pair: Pair) -> bool:

@@ -64,7 +64,9 @@ def verify_records(
     with scratch_folder() as scratch:
         knob_sets = {side: KnobSet(records[OTHER[side]], records[side], (), scratch / side, environ) for side in SIDES}
         shields = usable_shields(knob_sets["candidate"].base.cwd, scratch, environ)
-        if not confirm(propose_repeats(list(knob_sets.values()), environ, unshielded(shields), budget)):
+        if not confirm(
+            propose_repeats([knob_sets[side] for side in reversed(SIDES)], environ, unshielded(shields), budget)
+        ):
             raise ReprotrackError("nothing was run, since the reruns were not accepted.", "not-confirmed")
         patience = budget.trial_seconds or max(budget.seconds / 2, patience_for(baseline.info, candidate.info))
         launchers = {side: TrialLauncher(scratch, records[side], shields, environ, patience) for side in SIDES}

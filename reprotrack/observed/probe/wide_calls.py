@@ -101,14 +101,28 @@ class WideCalls:
             return native
         wide = self._try(self._widened(call))
         if wide is _FAILED:
+            wide = self._in_float32(call)
+        if wide is _FAILED:
             return self.noted(call.name, native)
         if call.name in _KINKS or not all(output.is_floating_point() for output in outputs):
             self._note_choice(call)
         return self._merged(native, wide)
 
+    def _in_float32(self, call: AtenCall) -> Any:
+        """For an operator without a float64 kernel."""
+        torch = self._torch
+
+        def narrow(name: str, value: Any) -> Any:
+            if value is torch.float64:
+                return torch.float32
+            return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.float64 else value
+
+        result = self._try(self._widened(call).converted(narrow))
+        return result if result is _FAILED else self.noted(call.name, result)
+
     def _note_choice(self, call: AtenCall) -> None:
         """Among values that a narrow dtype holds exactly, the native run must have chosen alike."""
-        among = call.named.get("self")
+        among: Any = call.named.get("self")
         if not self.chose and self._shadows.is_narrow(among) and self._shadows.has_shadow(among):
             exact = self._shadows.read(among)
             self.chose = not self._torch.equal(exact, among.to(exact.dtype))
