@@ -92,7 +92,7 @@ class Probe:
         self._has_begun = True
         if self._widening:
             self._guard.on_import("torch._dynamo", lambda _: self._torch.compiler.set_stance("force_eager"))
-            self._widening.begin()
+            self._widening.__enter__()  # never left, since the script may enter modes of its own meanwhile
 
     def _attach(self) -> None:
         trace = self._observer.key

@@ -11,6 +11,8 @@ alone, so the bag is a random projection too, whose weights travel with the valu
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from hashlib import shake_128
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 FREQUENCIES = (9.0, 13.0, 17.0, 23.0)  # lower ones would give the values of one sign a common weight
 _PROJECTIONS = 32
 _COLUMNS = 256
-_ROWS = 1 << 13
-CHUNK = _ROWS * _COLUMNS  # elements at a time, so that the temporary memory is small
+_ROWS = 1 << 14  # of a block, which has signs of its own; a GPU takes one at a time
+_ROWS_IN_CACHE = 1 << 7  # a CPU takes so many at a time
 _SMALLEST = 1e-300
 
 
@@ -32,49 +34,59 @@ class Summariser:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._weights: dict[object, tuple[Tensor, Tensor]] = {}  # by device
+        self._weights: dict[object, tuple[Tensor, Tensor, Tensor]] = {}  # by device
 
     def summarise(self, tensor: Tensor, *, with_bag: bool) -> Summary:
+        summary = self._summarise(self._pieces(tensor), tensor.device, with_bag)
+        if math.isfinite(summary.squares):
+            return summary
+        finite = (piece.nan_to_num(0.0, 0.0, 0.0) for piece in self._pieces(tensor))
+        nonfinite = sum(int(piece.isfinite().logical_not_().sum()) for piece in self._pieces(tensor))
+        return replace(self._summarise(finite, tensor.device, with_bag), nonfinite=nonfinite)
+
+    def _summarise(self, pieces: Iterable[Tensor], device: object, with_bag: bool) -> Summary:
         torch = self._torch
-        column_weights, row_signs = self._weights_on(tensor.device)
-        totals = torch.zeros(2 + _PROJECTIONS + len(FREQUENCIES), dtype=torch.float64, device=tensor.device)
-        squares, nonfinite, sketch, bag = totals.split([1, 1, _PROJECTIONS, len(FREQUENCIES)])
-        for number, chunk in enumerate(real_values(torch, tensor).split(CHUNK)):
-            values = chunk.to(torch.float64)
-            nonfinite += values.numel() - values.isfinite().sum()
-            values = values.nan_to_num(0.0, 0.0, 0.0)
-            squares += values.square().sum()
-            rows = torch.nn.functional.pad(values, (0, -len(values) % _COLUMNS)).view(-1, _COLUMNS)
-            chunk_signs = row_signs[-1 - number % _ROWS]
-            sketch += (rows @ column_weights * row_signs[: len(rows)]).sum(0) * chunk_signs
+        column_weights, row_signs, frequencies = self._weights_on(device)
+        totals = torch.zeros(1 + _PROJECTIONS + len(FREQUENCIES), dtype=torch.float64, device=device)
+        squares, sketch, bag = totals.split([1, _PROJECTIONS, len(FREQUENCIES)])
+        rows_before = 0
+        for values in pieces:
+            squares += values @ values
             if with_bag:
                 logarithms = values.abs().clamp_(min=_SMALLEST).log_()
-                bag += torch.stack([(logarithms * omega).cos_().mul_(values).sum() for omega in FREQUENCIES])
+                bag += (frequencies * logarithms).cos_() @ values
+            if len(values) % _COLUMNS:
+                values = torch.nn.functional.pad(values, (0, -len(values) % _COLUMNS))
+            rows = values.view(-1, _COLUMNS)
+            block, first = divmod(rows_before, _ROWS)
+            block_signs = row_signs[-1 - block % _ROWS]
+            sketch += (rows @ column_weights * row_signs[first : first + len(rows)]).sum(0) * block_signs
+            rows_before += len(rows)
         numbers = totals.tolist()
-        return Summary(numbers[0], int(numbers[1]), numbers[2 : 2 + _PROJECTIONS], numbers[2 + _PROJECTIONS :])
+        return Summary(numbers[0], 0, numbers[1 : 1 + _PROJECTIONS], numbers[1 + _PROJECTIONS :])
 
     def distance(self, one: Tensor, other: Tensor) -> float:
         """In the L2 norm. It is infinite if one has a NaN or an infinity where the other has not."""
-        torch = self._torch
-        squares = 0.0
-        chunks = (real_values(torch, tensor).split(CHUNK) for tensor in (one, other))
-        for ours, theirs in zip(*chunks, strict=True):
-            ours, theirs = ours.to(torch.float64), theirs.to(torch.float64)
-            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            squares += float((ours - theirs).masked_fill_(same, 0).square_().sum())
+        squares: Any = 0.0
+        for ours, theirs in zip(self._pieces(one), self._pieces(other), strict=True):
+            difference = (ours - theirs).masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+            squares += difference @ difference
         return math.inf if math.isnan(squares) else math.sqrt(squares)
 
-    def _weights_on(self, device: object) -> tuple[Tensor, Tensor]:
+    def _pieces(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Its values in float64, in row-major order. A complex number is two."""
+        torch = self._torch
+        flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+        for piece in flat.split(_COLUMNS * (_ROWS_IN_CACHE if tensor.is_cpu else _ROWS)):
+            yield piece.to(torch.float64).contiguous()
+
+    def _weights_on(self, device: object) -> tuple[Tensor, Tensor, Tensor]:
         """They come from a hash, so that they are the same in every version of torch, and no generator is used."""
         if device not in self._weights:
             torch = self._torch
             noise = bytearray(shake_128(b"reprotrack").digest((_COLUMNS + _ROWS) * _PROJECTIONS))
             centred = torch.frombuffer(noise, dtype=torch.uint8).to(device, torch.float64) - 127.5
             columns, rows = centred.view(-1, _PROJECTIONS).split([_COLUMNS, _ROWS])
-            self._weights[device] = columns / columns.square().mean().sqrt(), rows.sign()
+            frequencies = torch.tensor(FREQUENCIES, dtype=torch.float64, device=device)[:, None]
+            self._weights[device] = columns / columns.square().mean().sqrt(), rows.sign(), frequencies
         return self._weights[device]
-
-
-def real_values(torch: Any, tensor: Tensor) -> Tensor:
-    """In one row. A complex number is two."""
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)

@@ -40,13 +40,18 @@ class Widening:
         self.calls = WideCalls(torch, self._names, self.shadows, self._note)
         self._on_call = on_call
         self._mode = self._names.dispatch_mode(self._dispatch)
+        self._function_mode = self._names.function_mode(self._call_function)
         self._thread = threading.get_ident()
 
-    def begin(self) -> None:
-        """The modes are never left, since the script may enter modes of its own meanwhile."""
+    def __enter__(self) -> Widening:
         self._thread = threading.get_ident()
-        self._names.function_mode(self._call_function).__enter__()
+        self._function_mode.__enter__()
         self._mode.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._mode.__exit__(*error)
+        self._function_mode.__exit__(*error)
 
     def forget_unwidened(self) -> None:
         self.unwidened.clear()
