@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import median
 
-from reprotrack.observed.probe.log import TF32, roundoff
+from reprotrack.observed.probe.log import BY_HAND, TF32, roundoff
 from reprotrack.report.wording import count, place_text, run_refs
 from reprotrack.results.comparison import Comparison, Side
 from reprotrack.results.verification import Fault, FaultKind, Rounding, Verification
@@ -133,7 +133,7 @@ class Conclusion:
             raise Undecided(
                 f"The runs first differ in step {first.step}, and there was room to check only up to {last_step}."
             )
-        if not is_seen and first.path != "backward":
+        if not is_seen and first.path != BY_HAND:
             raise Undecided(
                 f"The runs first differ at {place_text(first)}, which holds no numbers that a rerun can check."
             )

@@ -10,7 +10,7 @@ from statistics import median
 
 from reprotrack.diff.align import trace_pairs
 from reprotrack.diff.measure import measure
-from reprotrack.observed.probe.log import Probed, roundoff, value_key
+from reprotrack.observed.probe.log import BY_HAND, Probed, roundoff, value_key
 from reprotrack.report.wording import place_text
 from reprotrack.results.comparison import Measurement, Side
 from reprotrack.schema.record import Record
@@ -128,7 +128,7 @@ class RecordCheck:
                 for pair in step.differing.tolist():
                     site = measure(step, pair)
                     deviation = _Deviation(site, None, 0.0)
-                    if site.path == "backward" and deviation.id not in by_id:
+                    if site.path == BY_HAND and deviation.id not in by_id:
                         continue
                     yield self._sized(site, by_id.get(deviation.id), of_phase)
 

@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from reprotrack.observed.probe.log import Probed
+from reprotrack.observed.probe.log import BY_HAND, Probed
 from reprotrack.schema.sites import MAIN_MODEL
 
 STATE_PHASES = ("init", "gradient", "parameter", "buffer")
 RETURNED_GRADIENT = "autograd.grad"
-_BY_HAND = "backward"  # the path of what the recorder takes around a backward pass, until an optimizer has stepped
 _COMPUTING = ("input", "argument", "forward", "loss")
 
 
@@ -32,7 +31,7 @@ class Round:
 
     @property
     def is_by_hand(self) -> bool:
-        return any(value.path == _BY_HAND for value in self.values)
+        return any(value.path == BY_HAND for value in self.values)
 
     @property
     def step(self) -> int:
@@ -49,14 +48,14 @@ def is_state(value: Probed) -> bool:
 
 
 def plain_path(value: Probed) -> str:
-    return "" if value.path == _BY_HAND else value.path
+    return "" if value.path == BY_HAND else value.path
 
 
 def split_into_rounds(traces: Iterable[list[Probed]]) -> list[Round]:
     rounds: dict[int, Round] = defaultdict(Round)
     for values in traces:
-        if any(value.phase == "parameter" and value.path != _BY_HAND for value in values):
-            values = [value for value in values if value.path != _BY_HAND]
+        if any(value.phase == "parameter" and value.path != BY_HAND for value in values):
+            values = [value for value in values if value.path != BY_HAND]
         for number, of_round in enumerate(_rounds_of_trace(values)):
             rounds[number].values += _in_order_of_computation(_last_of_each_state(of_round))
     return list(rounds.values())
@@ -75,7 +74,7 @@ def _rounds_of_trace(values: list[Probed]) -> Iterator[list[Probed]]:
             sketches = {value.name: value.summary.sketch for value in block}
             is_unchanged = all(weights.get(name) == sketch for name, sketch in sketches.items())
             weights |= sketches
-            if block[0].path == _BY_HAND and is_unchanged:  # between micro-batches
+            if block[0].path == BY_HAND and is_unchanged:  # between micro-batches
                 continue
             was_updated |= phase == "parameter"
         current += block

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reprotrack.observed.probe.log import Probed, coarser
+from reprotrack.observed.probe.log import BY_HAND, Probed, coarser
 from reprotrack.observed.probe.summaries import FREQUENCIES
 from reprotrack.schema.sites import site_label
 
@@ -34,7 +34,7 @@ class Value:
 
     @property
     def label(self) -> str:
-        return site_label(self.first.name, "" if self.first.path == "backward" else self.first.path)
+        return site_label(self.first.name, "" if self.first.path == BY_HAND else self.first.path)
 
     @cached_property
     def is_loss(self) -> bool:

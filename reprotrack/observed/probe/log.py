@@ -12,6 +12,7 @@ from reprotrack.numerics.dtypes import DTYPES
 FORWARDS_CALLS = True  # see origins.py
 
 TF32 = "TF32"  # float32 whose products are taken with the precision of float16
+BY_HAND = "backward"  # the path of what the recorder takes around a backward pass, until an optimizer has stepped
 LOG_PATTERN = "probe-*.json"
 
 Role = Literal[
@@ -78,6 +79,11 @@ class Probed:
     error: float | None = None  # the L2 distance from the native run's value; None if that had another shape
     drew: bool = False  # random numbers were drawn since the last value that was taken over
     chose: bool = False  # so was a discrete choice, such as a maximum, among values that rounding may reorder
+
+    @property
+    def content(self) -> int:
+        """Equal for equal tensors, such as a frozen weight in each step."""
+        return hash((self.dtype, *self.shape, self.summary.squares, self.summary.nonfinite, *self.summary.sketch))
 
     @property
     def key(self) -> str:

@@ -14,7 +14,7 @@ from reprotrack.observed.observer import Observer
 from reprotrack.observed.origins import users_frame
 from reprotrack.observed.probe.follower import Follower
 from reprotrack.observed.probe.formats import DeclaredFormats
-from reprotrack.observed.probe.log import Probed, ProbeLog, ProbeOptions, coarser, value_key, write_log
+from reprotrack.observed.probe.log import BY_HAND, Probed, ProbeLog, ProbeOptions, coarser, value_key, write_log
 from reprotrack.observed.probe.modules import LivingModules, line_of
 from reprotrack.observed.probe.spool import SpoolReader, SpoolWriter
 from reprotrack.observed.probe.summaries import Summariser
@@ -55,7 +55,8 @@ class Probe:
         self._log = ProbeLog()
         self._calls: Counter[object] = Counter()  # in this step, by a site's identity
         self._keys: set[str] = set()
-        self._bytes = 0
+        self._bytes = 0  # that the native run will store
+        self._counted: set[int] = set()
         self._bytes_before_step = 0
         self._pid: int | None = None  # set once this process is known to be part of the run
         self._has_begun = False
@@ -146,7 +147,8 @@ class Probe:
     def _plain_parts(self, site: Site, value: Any) -> Iterator[tuple[Site, Tensor]]:
         if isinstance(value, tuple):
             form, data = value
-            if form.dtype in DTYPES and len(data):
+            is_setting = site.phase == "saved" and not form.shape  # a checkpoint often holds the run's options
+            if form.dtype in DTYPES and len(data) and not is_setting:
                 yield site, self._torch.frombuffer(bytearray(data), dtype=getattr(self._torch, form.dtype))
         elif value is not None:
             if value.is_sparse:
@@ -196,13 +198,17 @@ class Probe:
     def _add_context(self, probed: Probed, tensor: Tensor) -> None:
         assert self._widening
         self._widening.check_thread(tensor)
-        if probed.phase != "argument":
+        if probed.phase != "argument" and probed.path != BY_HAND and probed.content not in self._counted:
+            self._counted.add(probed.content)
             self._bytes += tensor.nbytes
+            if probed.phase == "init":  # no later step has it again
+                self._bytes_before_step += tensor.nbytes
         if probed.phase in _ACTIVATIONS:
             self._formats.declare(probed.dtype)
         is_updated_alone = probed.phase in ("init", "parameter")
         probed.declared = coarser(probed.dtype, "" if is_updated_alone else self._formats.coarsest)
-        probed.unwidened = self._widening.coarsest_unwidened
+        is_outside_torch = probed.phase in ("watch", "saved") and not self._widening.shadows.has_shadow(tensor)
+        probed.unwidened = coarser(self._widening.coarsest_unwidened, "float32" if is_outside_torch else "")
         running = self._recorder.modules.running
         probed.inside = running.name if running else ""
         probed.line = line_of(users_frame())

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from reprotrack.observed.torch.digester import dtype_name, memory
+from reprotrack.observed.torch.tensors import digest_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,10 +30,16 @@ class SpoolWriter:
         self._index_path = _index_path(folder, trace)
         self._file = open(spool_path(folder, trace), "wb")  # noqa: SIM115  (it lives as long as the trial)
         self._index: dict[str, tuple[int, str, list[int]]] = {}  # by key: the offset, the dtype and the shape
+        self._offsets: dict[int, int] = {}  # by digest
 
     def add(self, key: str, tensor: Tensor) -> None:
+        """Equal tensors, such as a frozen weight in each step, are stored once."""
+        (digest,) = digest_tensors([tensor])
+        is_new = digest not in self._offsets
+        self._index[key] = self._offsets.setdefault(digest, self._file.tell()), dtype_name(tensor), list(tensor.shape)
+        if not is_new:
+            return
         host = tensor.contiguous().cpu()
-        self._index[key] = self._file.tell(), dtype_name(host), list(host.shape)
         self._file.write(memory(host.data_ptr(), host.nbytes))
         self._file.flush()  # or a worker that is forked later would write the rest again
 
