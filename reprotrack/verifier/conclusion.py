@@ -18,6 +18,7 @@ from reprotrack.verifier.findings import Excess, Undecided
 from reprotrack.verifier.mathematics import factor_of
 from reprotrack.verifier.pairing import Pair, renamed
 from reprotrack.verifier.reruns import OTHER, SIDES
+from reprotrack.verifier.rounds import split_into_rounds
 from reprotrack.verifier.values import coarsest
 from reprotrack.verifier.verifier import Evidence
 from reprotrack.verifier.window import step_where_rates_part
@@ -46,7 +47,8 @@ class Conclusion:
         evidence = self._evidence
         rounds = evidence.rounds
         trained = [paired for paired in rounds if paired.rounds["baseline"].updates]
-        last_step = max(trained[-1].step, trained[-1].rounds["baseline"].last_step) if trained else rounds[0].step
+        last = (trained or rounds)[-1]
+        last_step = max(last.step, last.rounds["baseline"].last_step)
         answer = replace(
             blank,
             first_step_checked=rounds[0].step,
@@ -157,6 +159,9 @@ class Conclusion:
 
     def _length_in_rounds(self, side: Side) -> int | None:
         first = self._evidence.rounds[0].rounds[side]
+        logs = self._evidence.logs[side]
+        if first.is_by_hand and logs.reached_end:
+            return sum(one.updates for one in split_into_rounds(log.values for log in logs.exact))
         if first.is_by_hand:
             return None
         whole_steps = max(trace.whole_steps for trace in self._records[side].traces.values())

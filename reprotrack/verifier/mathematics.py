@@ -79,6 +79,9 @@ class MathematicsCheck:
     def doubt(self) -> str | None:
         """Why agreement is not shown, though no fault is."""
         for judged in self._differing_results():
+            first = next((other for other in self._all() if other.differs and other.is_swamped), judged)
+            if first.pair.phase in ("init", "input"):
+                return f"At {self._place(first)}, each rerun of one and the same run has other values."
             return (
                 f"At {self._place(judged)}, the model amplifies rounding so much that even its {self._wide} reruns "
                 f"are {judged.pair.distance.relative:.0e} apart."
@@ -128,7 +131,7 @@ class MathematicsCheck:
             leak = max(self._leak, max(map(roundoff, [self._wide, *unwidened])) / own_rounding)
             noise = min(gap, 1) * min(_MOST_GAPS, _MARGIN * leak)
             size = pair.distance.relative
-            is_swamped = gap > _SWAMPED and size < _MOST_GAPS * gap and pair.phase not in ("init", "input")
+            is_swamped = gap > _SWAMPED and size < _MOST_GAPS * gap
             yield _Judged(pair, Position(number, place), max(self._floor(pair), noise), is_swamped)
             if size <= FLOOR and (pair.phase == "init" or not is_state(pair.first)):
                 self._leak = max(self._leak, size / gap)
@@ -202,6 +205,9 @@ class MathematicsCheck:
     def _lack_of_results(self, number: int, paired: PairedRound) -> str | None:
         of_round = self._judged[number]
         advice = "Pair modules with --map, or mark what corresponds with reprotrack.watch."
+        ours, theirs = ({value.label for value in paired.alone[side] if _is_shipped(value)} for side in SIDES)
+        if ours & theirs:
+            return f"In step {paired.step}, {min(ours & theirs)} has another size in each run."
         if not self._weights_correspond(number):
             if len(self._rounds) > 1 and _show_one_function(_outputs(of_round)):
                 return None
@@ -243,6 +249,13 @@ class MathematicsCheck:
             if outputs and not any(other.differs for other in outputs):
                 return True
         return False
+
+
+def _is_shipped(value: Value) -> bool:
+    """Not a number that is watched once for each micro-batch."""
+    first = value.first
+    is_output = first.phase == "forward" and first.no_grad and not first.inner
+    return is_output or first.phase == "saved" or (first.phase == "watch" and value.count > len(value.parts))
 
 
 def _outputs(of_round: list[_Judged]) -> list[_Judged]:

@@ -97,9 +97,11 @@ def _check_can_be_rerun(comparison: Comparison, records: Mapping[Side, Record]) 
             "The candidate restarted from a checkpoint, so the two scripts do not begin alike.",
             f"reprotrack compare {folders} --resumed",
         )
-    if first is None and (not comparison.gaps or any(record.incomplete for record in records.values())):
+    all_train = all(trace.whole_steps for record in records.values() for trace in record.traces.values())
+    is_only_shorter = all_train and not comparison.gaps
+    if first is None and (is_only_shorter or any(record.incomplete for record in records.values())):
         raise Undecided(
-            f"No digest differs, yet the runs are not identical: {comparison.reason}.",
+            f"There is no divergence to judge, yet the runs are not identical: {comparison.reason}.",
             "record both runs to their end, at one level",
         )
     for side, record in records.items():

@@ -4,6 +4,17 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+CHAOS = """
+    class Chaos(nn.Module):
+        def forward(self, x):
+            x = x.sigmoid()
+            for _ in range({times}):
+                x = {update}
+            return x
+    with torch.no_grad():
+        net(chaos=Chaos())(torch.randn(8, 16))
+"""
+
 DOUBTS = {
     "The baseline's rerun does not repeat its record": """
         torch.seed()
@@ -19,16 +30,8 @@ DOUBTS = {
         with torch.no_grad():
             net(kernel=Kernel()).bfloat16()(torch.randn(8, 16).bfloat16())
     """,
-    "amplifies rounding so much": """
-        class Chaos(nn.Module):
-            def forward(self, x):
-                x = x.sigmoid()
-                for _ in range(40):
-                    x = 4 * x * (1 - x)
-                return x
-        with torch.no_grad():
-            net(chaos=Chaos())(torch.randn(8, 16))
-    """,
+    "amplifies rounding so much": CHAOS.format(update="4 * (x - x * x) if B else 4 * x * (1 - x)", times=45),
+    "so a wrong kernel would not stand out": CHAOS.format(update="4 * x * (1 - x)", times=25),
     "their learning rates have parted by step 90": """
         model = net()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -36,7 +39,7 @@ DOUBTS = {
         train(model, optimizer, steps=100, after=lambda step: schedule.step())
     """,
     "the baseline updates its weights 2 times and the candidate 3": "train(net(), steps=3 if B else 2)",
-    "no value corresponds to the outputs": """
+    "(model) has another size in each run": """
         class Model(Halves):
             def forward(self, x):
                 return super().forward(x)[: 3 if B else 4]

@@ -146,7 +146,7 @@ def test_an_average_that_is_never_called(verify):
             train(model, steps=20, after=update)
         main()
     """)
-    assert place(found) == ("mathematics", 0, "final", "Sequential.stem.weight")
+    assert place(found) == ("mathematics", 0, "final", "Sequential.stem.weight (never called)")
 
 
 @slow

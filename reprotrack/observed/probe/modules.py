@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -59,7 +60,7 @@ class LivingModules:
             named = names.known.get(key_of(module))
             if named is None or named.name in found:
                 continue
-            code = getattr(type(module).forward, "__code__", None)
+            code = getattr(inspect.getattr_static(type(module), "forward"), "__code__", None)
             line = self._built[key_of(module)][1]
             if code and origin(code.co_filename) == "user":
                 line = f"{code.co_filename}:{code.co_firstlineno}"

@@ -211,7 +211,7 @@ class Probe:
         probed.unwidened = coarser(self._widening.coarsest_unwidened, "float32" if is_outside_torch else "")
         running = self._recorder.modules.running
         probed.inside = running.name if running else ""
-        probed.line = line_of(users_frame())
+        probed.line = "" if probed.phase == "final" else line_of(users_frame())
 
     def _sweep_dust(self, gradients: list[Tensor]) -> None:
         """A gradient that is 0 in truth comes out as 1e-17 or so, and Adam would turn that noise into an update."""
