@@ -8,8 +8,8 @@ import pytest
 from mlflow import MlflowClient
 
 import reprotrack as api
+from tests.support.audits import made_up_run
 from tests.support.commands import record, reprotrack, reprotrack_json, write
-from tests.support.made_up_runs import made_up_run
 
 # No torch.optim, whose first use doubles the time of each process.
 SCRIPT = """
