@@ -190,7 +190,8 @@ def _summary(comparison: Comparison) -> str:
     if comparison.verdict == "diverged":
         return f"diverged: {_disagreement(comparison)}"
     if comparison.verdict == "within_tolerance" and comparison.first_divergence:
-        return f"within tolerance; it differs from {place_text(comparison.first_divergence)}"
+        how = ", by estimates" if comparison.tensors_estimated else ""
+        return f"within tolerance{how}; it differs from {place_text(comparison.first_divergence)}"
     return comparison.reason
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from reprotrack.report.wording import count, labelled, one_line, verdict_text
-from reprotrack.results.verification import Fault, Origin, Rounding, Verification
+from reprotrack.results.verification import FirstFault, Origin, Rounding, Verification
 from reprotrack.text import first_few
 
 _PHASES = {"init": "initial weights", "argument": "input of", "final": "state of"}
@@ -49,7 +49,7 @@ def in_brief(verification: Verification) -> str:
     return verification.summary
 
 
-def fault_place(fault: Fault) -> str:
+def fault_place(fault: FirstFault) -> str:
     """`step 0, forward, final_norm`."""
     if fault.site == fault.phase:
         return f"step {fault.step}, {fault.phase}"
@@ -84,7 +84,7 @@ def _sensitivity(rounding: Rounding) -> str:
     )
 
 
-def _place_lines(fault: Fault) -> Iterator[str]:
+def _place_lines(fault: FirstFault) -> Iterator[str]:
     other_name = fault.baseline.site if fault.baseline and fault.side != "baseline" else fault.site
     yield fault_place(fault) + (f"   (the baseline's {other_name})" if other_name != fault.site else "")
     if fault.inside:
@@ -93,7 +93,7 @@ def _place_lines(fault: Fault) -> Iterator[str]:
         yield f"the gradients before it agree; the backward pass came through {first_few(fault.between)}"
 
 
-def _size_lines(fault: Fault, wide: str | None) -> Iterator[str]:
+def _size_lines(fault: FirstFault, wide: str | None) -> Iterator[str]:
     explained = f"rounding explains up to {fault.rounding_explains:.0e}"
     if fault.relative_error == float("inf"):
         yield "one side has NaN or infinity where the other has a number"
@@ -106,7 +106,7 @@ def _size_lines(fault: Fault, wide: str | None) -> Iterator[str]:
         yield f"{fault.factor_of} are {fault.factor:.{digits}f} times the baseline's"
 
 
-def _source_lines(fault: Fault) -> Iterator[str]:
+def _source_lines(fault: FirstFault) -> Iterator[str]:
     origins = {"baseline": fault.baseline, "candidate": fault.candidate}
     known = {side: origin for side, origin in origins.items() if origin and fault.side in (None, side)}
     for texts in (

@@ -28,7 +28,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Fault:
+class FirstFault:
     """The first site at which more than rounding shows."""
 
     step: int
@@ -65,7 +65,7 @@ class Verification:
     baseline: str  # the runs' names
     candidate: str
     kind: FaultKind | None = None
-    first: Fault | None = None
+    first: FirstFault | None = None
     steps_checked: int = 0
     first_step_checked: int = 0
     calls_checked: int | None = None  # of the outermost modules, if the only step was too long to check whole

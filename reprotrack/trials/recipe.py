@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from reprotrack.observed.probe.log import ProbeOptions
-from reprotrack.observed.trial.orders import FIRST_DRAW, Timetable, TraceOptions
+from reprotrack.observed.trial.orders import FIRST_DRAW, ProbeOptions, Timetable, TraceOptions
 
 
 class Substitute(NamedTuple):

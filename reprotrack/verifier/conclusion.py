@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import median
 
-from reprotrack.observed.probe.log import BY_HAND, TF32, roundoff
+from reprotrack.observed.trial.probe.log import BY_HAND, TF32, roundoff
 from reprotrack.report.wording import count, place_text, run_refs
 from reprotrack.results.comparison import Comparison, Side
-from reprotrack.results.verification import Fault, FaultKind, Rounding, Verification
+from reprotrack.results.verification import FaultKind, FirstFault, Rounding, Verification
 from reprotrack.schema.record import Record
 from reprotrack.text import first_few
 from reprotrack.verifier.faults import describe_fault
@@ -20,17 +20,17 @@ from reprotrack.verifier.pairing import Pair, renamed
 from reprotrack.verifier.reruns import OTHER, SIDES
 from reprotrack.verifier.rounds import split_into_rounds
 from reprotrack.verifier.values import coarsest
-from reprotrack.verifier.verifier import Evidence
+from reprotrack.verifier.verifier import RerunChecks
 from reprotrack.verifier.window import step_where_rates_part
 
 # "rounding" is said only if other mathematics of this size would have shown, or of a tenth of one rounding.
 _COARSEST_CHECK = 2e-5
 
 
-class Conclusion:
+class VerificationWriter:
     def __init__(
         self,
-        evidence: Evidence,
+        evidence: RerunChecks,
         comparison: Comparison,
         records: Mapping[Side, Record],
         lost_files: Mapping[Side, list[str]],
@@ -87,7 +87,7 @@ class Conclusion:
         faults = [evidence.mathematics.fault(), evidence.precision.fault(), *of_records]
         return min(filter(None, faults), key=lambda excess: excess.position, default=None)
 
-    def _fault_summary(self, kind: FaultKind, fault: Fault, excess: Excess) -> str:
+    def _fault_summary(self, kind: FaultKind, fault: FirstFault, excess: Excess) -> str:
         wide = self._evidence.wide
         if kind == "mathematics" and fault.phase in ("init", "input"):
             what = "weights" if fault.phase == "init" else "inputs"

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import math
-from statistics import median
 
 from reprotrack.observed.origins import shown_path
-from reprotrack.observed.probe.log import ModuleInfo, Probed
+from reprotrack.observed.trial.probe.log import ModuleInfo, Probed
 from reprotrack.results.comparison import Side
-from reprotrack.results.verification import Fault, Origin
+from reprotrack.results.verification import FirstFault, Origin
 from reprotrack.verifier.findings import Excess
 from reprotrack.verifier.mathematics import factor_of
 from reprotrack.verifier.pairing import Pair
 from reprotrack.verifier.rounds import enclosing_names
-from reprotrack.verifier.values import fitted_factor
-from reprotrack.verifier.verifier import Evidence
+from reprotrack.verifier.values import common_factor, fitted_factor
+from reprotrack.verifier.verifier import RerunChecks
 
 _MOST_BETWEEN = 6
-_SAME_FACTOR = 1e-3  # of its distance from 1
 
 
-def describe_fault(excess: Excess, evidence: Evidence, folders: dict[Side, str]) -> Fault:
+def describe_fault(excess: Excess, evidence: RerunChecks, folders: dict[Side, str]) -> FirstFault:
     """`folders` are the runs' working folders."""
     paired = evidence.rounds[excess.position.round]
     pair = excess.pair_in(evidence.rounds)
     factor, factor_of_what = _factor(excess, evidence) if excess.kind == "mathematics" else (None, None)
     named = pair.of(excess.side or "candidate")
-    return Fault(
+    return FirstFault(
         step=paired.step,
         phase=pair.phase,
         site=named.label,
@@ -42,7 +40,7 @@ def describe_fault(excess: Excess, evidence: Evidence, folders: dict[Side, str])
     )
 
 
-def _origin(pair: Pair, side: Side, evidence: Evidence, cwd: str) -> Origin:
+def _origin(pair: Pair, side: Side, evidence: RerunChecks, cwd: str) -> Origin:
     """A module's own code for its output or its weights, and else the line that called it, `backward` or `step`."""
     value = pair.of(side)
     log = next(log for log in evidence.logs[side].exact if any(other is value.first for other in log.values))
@@ -61,7 +59,7 @@ def _module_of(value: Probed, modules: dict[str, ModuleInfo]) -> ModuleInfo | No
     return None
 
 
-def _factor(excess: Excess, evidence: Evidence) -> tuple[float | None, str | None]:
+def _factor(excess: Excess, evidence: RerunChecks) -> tuple[float | None, str | None]:
     """A factor that holds for the whole phase, or else one that holds for this tensor."""
     pairs = evidence.rounds[excess.position.round].pairs
     pair = excess.pair_in(evidence.rounds)
@@ -72,10 +70,12 @@ def _factor(excess: Excess, evidence: Evidence) -> tuple[float | None, str | Non
 
     phase = "gradient" if pair.phase == "loss" else pair.phase
     if phase in ("gradient", "parameter"):
-        factors = [factor_for(one) for one in pairs if one.phase == phase and one.baseline.norm and one.how != "pool"]
-        known = [factor for factor in factors if factor is not None]
-        common = median(known) if known and len(known) == len(factors) else 1.0
-        if common != 1 and all(abs(factor - common) <= _SAME_FACTOR * abs(common - 1) for factor in known):
+        of_phase = [one for one in pairs if one.phase == phase and one.baseline.norm and one.how != "pool"]
+        common = common_factor([factor_for(one) for one in of_phase])
+        of_loss = factor_of(pair) if pair.phase == "loss" else None
+        if common and of_loss and not math.isclose(common, of_loss, rel_tol=1e-6):  # the gradients were clipped
+            return of_loss, "losses"
+        if common:
             return common, "gradients" if phase == "gradient" else "updates"
     factor = factor_for(pair)
     if factor is None or pair.baseline.count == 1 or not math.isfinite(factor):  # some factor fits any two numbers
@@ -83,12 +83,12 @@ def _factor(excess: Excess, evidence: Evidence) -> tuple[float | None, str | Non
     return factor, "this weight's updates" if pair in updates else "these values"
 
 
-def _modules_passed(excess: Excess, evidence: Evidence) -> tuple[str, ...]:
+def _modules_passed(excess: Excess, evidence: RerunChecks) -> tuple[str, ...]:
     """Those that ran after this weight's module, up to the next one with weights. Their backward came just before."""
     values = evidence.rounds[excess.position.round].rounds["candidate"].values
     owners = {next(enclosing_names(value.name), "") for value in values if value.phase == "gradient"}
     owner = next(enclosing_names(excess.pair_in(evidence.rounds).first.name), "")
-    outputs = [value.name for value in values if value.phase == "forward" and not value.no_grad]
+    outputs = [value.name for value in values if value.phase == "forward" and not (value.no_grad or value.call)]
     passed: list[str] = []
     for name in outputs[outputs.index(owner) + 1 :] if owner in outputs else ():
         if name in owners:

@@ -10,7 +10,7 @@ from reprotrack.results.verification import FaultKind
 from reprotrack.verifier.pairing import Pair, PairedRound
 
 
-class Position(NamedTuple):
+class PairPosition(NamedTuple):
     round: int  # among those that were checked
     place: int  # among that round's pairs
 
@@ -20,7 +20,7 @@ class Excess:
     """A pair with more of an error than rounding explains. Both errors are relative."""
 
     kind: FaultKind
-    position: Position
+    position: PairPosition
     error: float
     allowed: float
     side: Side | None = None

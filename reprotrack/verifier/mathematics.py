@@ -4,46 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
 
-from reprotrack.observed.probe.log import roundoff
 from reprotrack.results.comparison import Side
-from reprotrack.verifier.findings import Excess, Position, place_of
+from reprotrack.verifier.findings import Excess, PairPosition, place_of
 from reprotrack.verifier.pairing import Pair, PairedRound
 from reprotrack.verifier.reruns import SIDES, SideLogs
 from reprotrack.verifier.rounds import RETURNED_GRADIENT, enclosing_names, is_state
-from reprotrack.verifier.values import Value, fitted_factor, relative
+from reprotrack.verifier.values import Value, common_factor, fitted_factor, relative
+from reprotrack.verifier.wide_noise import FLOOR, FLOOR_FOR_FLOAT64, JudgedDistance, WideNoise
 
-# A constant or a data set that went through float32 outside torch moves a value by less than this. Such a change is
-# rounding, though no rerun can take it away.
-FLOOR = 1e-7
-_FLOOR_FOR_FLOAT64 = 1e-11
-_MARGIN = 1000  # over the noise that is expected of the wide reruns
-_MOST_GAPS = 10  # but no more than this many times the runs' own noise
-_SWAMPED = 0.3  # a relative noise at which it has stopped growing with its source
-
-
-@dataclass(frozen=True)
-class _Judged:
-    pair: Pair
-    position: Position
-    limit: float  # relative; up to here the pair agrees
-    is_swamped: bool  # the runs' own rounding is as large as the value
-
-    @property
-    def differs(self) -> bool:
-        return self.pair.distance.relative > self.limit
+_OTHER_VALUES = 0.1  # relative distance
 
 
 class MathematicsCheck:
     """Compares the two wide reruns, in which rounding has shrunk a billionfold and other mathematics has not.
-
-    How much noise is left at a site is known from its *gap*: the distance between a run as it ran and its wide rerun.
-    The wide rerun amplifies its own rounding just as much, so its noise is the gap times the *leak*, the size of its
-    rounding over that of the run's. The leak grows if some rounding gets in, such as that of a Triton kernel.
 
     Not every difference is a fault. A refactoring may move a scale from one module into the next, and a loss may be
     scaled and its gradients scaled back. So only *results* decide: the updated weights and buffers, and the outputs
@@ -52,13 +30,13 @@ class MathematicsCheck:
 
     def __init__(self, rounds: list[PairedRound], logs: dict[Side, SideLogs], wide: str) -> None:
         self._rounds = rounds
-        self._logs = logs
         self._wide = wide
-        self._leak = 0.0
-        self._last_gap = 0.0
-        self.updates: dict[Pair, tuple[np.ndarray, np.ndarray]] = {}  # the sketches of each side's change of a weight
-        self._weights: dict[tuple[Side, str, str], np.ndarray] = {}
-        self._judged = [list(self._judge_round(number)) for number in range(len(rounds))]
+        noise = WideNoise(logs, wide)
+        self._judged = [
+            [noise.judge(pair, PairPosition(number, place)) for place, pair in enumerate(paired.pairs)]
+            for number, paired in enumerate(rounds)
+        ]
+        self.updates = noise.updates
         self._unlike_at_start = {
             part.name
             for judged in self._all()
@@ -80,7 +58,7 @@ class MathematicsCheck:
         """Why agreement is not shown, though no fault is."""
         for judged in self._differing_results():
             first = next((other for other in self._all() if other.differs and other.is_swamped), judged)
-            if first.pair.phase in ("init", "input"):
+            if first.pair.phase in ("init", "input") and first.pair.distance.relative > _OTHER_VALUES:
                 return f"At {self._place(first)}, each rerun of one and the same run has other values."
             return (
                 f"At {self._place(judged)}, the model amplifies rounding so much that even its {self._wide} reruns "
@@ -92,7 +70,7 @@ class MathematicsCheck:
         for judged in self._all():
             pair = judged.pair
             is_float64 = {pair.baseline.declared, pair.candidate.declared} == {"float64"}
-            if is_float64 and self._is_result(judged) and pair.distance.relative > _FLOOR_FOR_FLOAT64:
+            if is_float64 and self._is_result(judged) and pair.distance.relative > FLOOR_FOR_FLOAT64:
                 return (
                     f"The runs compute in float64, and at {self._place(judged)} they are "
                     f"{pair.distance.relative:.0e} apart. No wider dtype can tell whether rounding grew to that."
@@ -114,55 +92,12 @@ class MathematicsCheck:
     def agreeing(self) -> list[Pair]:
         return [judged.pair for judged in self._all() if not judged.differs]
 
-    def _all(self) -> Iterator[_Judged]:
+    def _all(self) -> Iterator[JudgedDistance]:
         for of_round in self._judged:
             yield from of_round
 
-    def _place(self, judged: _Judged) -> str:
+    def _place(self, judged: JudgedDistance) -> str:
         return place_of(self._rounds[judged.position.round], judged.pair)
-
-    # Each pair.
-
-    def _judge_round(self, number: int) -> Iterator[_Judged]:
-        for place, pair in enumerate(self._rounds[number].pairs):
-            own_rounding = max(roundoff(pair.of(side).declared) for side in SIDES) or roundoff("float32")
-            gap = max(self._gap(pair), own_rounding / 2)
-            unwidened = [part.unwidened for side in SIDES for part in pair.of(side).parts]
-            leak = max(self._leak, max(map(roundoff, [self._wide, *unwidened])) / own_rounding)
-            noise = min(gap, 1) * min(_MOST_GAPS, _MARGIN * leak)
-            size = pair.distance.relative
-            is_swamped = gap > _SWAMPED and size < _MOST_GAPS * gap
-            yield _Judged(pair, Position(number, place), max(self._floor(pair), noise), is_swamped)
-            if size <= FLOOR and (pair.phase == "init" or not is_state(pair.first)):
-                self._leak = max(self._leak, size / gap)
-
-    def _gap(self, pair: Pair) -> float:
-        """Where no native run shows the site, as inside compiled code, the last one that it showed stands in."""
-        gaps = [gap for side in SIDES if (gap := self._logs[side].gap(pair.of(side).parts)) is not None]
-        if gaps and not is_state(pair.first):
-            self._last_gap = max(gaps)
-        return max(gaps, default=self._last_gap)
-
-    def _floor(self, pair: Pair) -> float:
-        """A weight is judged by its update, which is much smaller."""
-        if pair.phase not in ("init", "parameter"):
-            return FLOOR
-        ours, theirs = (self._update(side, pair.of(side)) for side in SIDES)
-        if ours is None or theirs is None or pair.phase == "init":
-            return FLOOR
-        self.updates[pair] = ours, theirs
-        size = math.sqrt(max(np.mean(ours**2), np.mean(theirs**2)))
-        share = min(1.0, relative(size, pair.baseline.norm or pair.candidate.norm))
-        return max(FLOOR * share, _FLOOR_FOR_FLOAT64)
-
-    def _update(self, side: Side, value: Value) -> np.ndarray | None:
-        changes = []
-        for part in value.parts:
-            key, sketch = (side, part.trace, part.name), np.array(part.summary.sketch)
-            changes.append(sketch - self._weights[key] if key in self._weights else None)
-            self._weights[key] = sketch
-        known = [change for change in changes if change is not None]
-        return np.sum(known, 0) if len(known) == len(changes) else None
 
     # Results.
 
@@ -178,7 +113,7 @@ class MathematicsCheck:
         weights = [judged.pair for judged in self._judged[number] if judged.pair.phase == "parameter"]
         return not any(pair.first.name in self._unlike_at_start for pair in weights)
 
-    def _is_result(self, judged: _Judged) -> bool:
+    def _is_result(self, judged: JudgedDistance) -> bool:
         value, number = judged.pair.first, judged.position.round
         if value.phase in ("parameter", "buffer", "final"):
             names = [value.name, value.name.partition(".")[2]]  # a final value's begins with its model's class
@@ -190,7 +125,7 @@ class MathematicsCheck:
         is_output = (value.phase == "forward" and not value.inner) or value.name == RETURNED_GRADIENT
         return (is_output or value.phase == "gradient") and not self._moves_weights(number)
 
-    def _differing_results(self) -> Iterator[_Judged]:
+    def _differing_results(self) -> Iterator[JudgedDistance]:
         for number, of_round in enumerate(self._judged):
             outputs = _outputs(of_round)
             if not self._weights_correspond(number) and not _show_one_function(outputs):
@@ -225,7 +160,7 @@ class MathematicsCheck:
             return f"In step {paired.step}, the runs have no output or weight that corresponds. {advice}"
         return None
 
-    def _is_made_good(self, judged: _Judged) -> bool:
+    def _is_made_good(self, judged: JudgedDistance) -> bool:
         """Whether something that depends on it agrees again."""
         value, (number, place) = judged.pair.first, judged.position
         if self._is_result(judged):
@@ -258,11 +193,11 @@ def _is_shipped(value: Value) -> bool:
     return is_output or first.phase == "saved" or (first.phase == "watch" and value.count > len(value.parts))
 
 
-def _outputs(of_round: list[_Judged]) -> list[_Judged]:
+def _outputs(of_round: list[JudgedDistance]) -> list[JudgedDistance]:
     return [j for j in of_round if j.pair.phase == "loss" or (j.pair.phase == "forward" and not j.pair.first.inner)]
 
 
-def _show_one_function(outputs: list[_Judged]) -> bool:
+def _show_one_function(outputs: list[JudgedDistance]) -> bool:
     """All the models' outputs agree, or else the losses do."""
     by_phase = ([judged for judged in outputs if judged.pair.phase == phase] for phase in ("forward", "loss"))
     return any(alike and not any(judged.differs for judged in alike) for alike in by_phase)
@@ -274,7 +209,7 @@ def _is_shuffled(pair: Pair) -> bool:
     return pair.distance.rearranged and is_same_shape and not is_state(pair.first) and pair.phase != "saved"
 
 
-def _next_outputs(module: str, no_grad: bool | None, later: list[_Judged]) -> list[_Judged]:
+def _next_outputs(module: str, no_grad: bool | None, later: list[JudgedDistance]) -> list[JudgedDistance]:
     """Of one call."""
     outputs = [
         judged
@@ -285,12 +220,15 @@ def _next_outputs(module: str, no_grad: bool | None, later: list[_Judged]) -> li
     return [judged for judged in outputs if judged.pair.first.call == outputs[0].pair.first.call]
 
 
-def _is_only_scaled(loss: _Judged, gradients: list[_Judged]) -> bool:
+def _is_only_scaled(loss: JudgedDistance, gradients: list[JudgedDistance]) -> bool:
     """Whether some gradient agrees, or the loss is scaled by a power of two that they lack, as by a GradScaler."""
     if any(not judged.differs and judged.pair.baseline.norm for judged in gradients):
         return True
     factor = factor_of(loss.pair)
     if not factor or factor < 0 or abs(math.log2(factor) - round(math.log2(factor))) > FLOOR:
+        return False
+    factors = [factor_of(judged.pair) for judged in gradients if judged.pair.baseline.norm]
+    if common_factor(factors):  # they show it, but were clipped
         return False
     shown = [relative(judged.pair.candidate.norm, judged.pair.baseline.norm) for judged in gradients]
     return bool(shown) and abs(median(shown) - 1) < abs(median(shown) - factor)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from reprotrack.observed.probe.log import Probed
+from reprotrack.observed.trial.probe.log import Probed
 from reprotrack.results.comparison import Side
 from reprotrack.verifier.rounds import Round, is_state, plain_path
 from reprotrack.verifier.values import Distance, Value, distance

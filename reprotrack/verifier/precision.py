@@ -10,9 +10,9 @@ from statistics import median
 
 import numpy as np
 
-from reprotrack.observed.probe.log import roundoff
+from reprotrack.observed.trial.probe.log import roundoff
 from reprotrack.results.comparison import Side
-from reprotrack.verifier.findings import Excess, Position, place_of
+from reprotrack.verifier.findings import Excess, PairPosition, place_of
 from reprotrack.verifier.mathematics import MathematicsCheck
 from reprotrack.verifier.pairing import Pair, PairedRound
 from reprotrack.verifier.reruns import OTHER, SIDES, LocalError, SideLogs
@@ -31,9 +31,9 @@ _BEYOND_FLIPS = 0.5  # the most that flipped choices cause in half precision
 
 
 @dataclass(frozen=True)
-class _Judged:
+class _JudgedError:
     pair: Pair
-    position: Position
+    position: PairPosition
     side: Side
     local: LocalError
     allowed: float
@@ -52,7 +52,7 @@ def _site_of(pair: Pair) -> object:
 
 
 class PrecisionCheck:
-    """Judges the local errors that the runs which follow have measured; see observed/probe/follower.py.
+    """Judges the local errors that the runs which follow have measured; see observed/trial/probe/follower.py.
 
     How large a local error may be depends on the module: a long sum or a subtraction of near numbers has a larger one.
     The other run is the yardstick for that, scaled up if this one declares a coarser format. So a fault is an error
@@ -71,7 +71,8 @@ class PrecisionCheck:
         )  # relative errors, by side and site, and by side and phase
         measured = [item for number in range(len(rounds)) for item in self._measure(number, mathematics)]
         self._judged = [
-            _Judged(pair, position, side, local, self._allowed(pair, side)) for pair, position, side, local in measured
+            _JudgedError(pair, position, side, local, self._allowed(pair, side))
+            for pair, position, side, local in measured
         ]
 
     def fault(self) -> Excess | None:
@@ -105,11 +106,13 @@ class PrecisionCheck:
         by_side = ([judged.allowed for judged in outputs if judged.side == side] for side in SIDES)
         return max(median(allowed) for allowed in by_side if allowed)
 
-    def _measure(self, number: int, mathematics: MathematicsCheck) -> Iterator[tuple[Pair, Position, Side, LocalError]]:
+    def _measure(
+        self, number: int, mathematics: MathematicsCheck
+    ) -> Iterator[tuple[Pair, PairPosition, Side, LocalError]]:
         paired = self._rounds[number]
         negligible = _NEGLIGIBLE * _typical_gradient(paired)
         for place, pair in enumerate(paired.pairs):
-            position = Position(number, place)
+            position = PairPosition(number, place)
             errors = {side: self._logs[side].local_error(pair.of(side).parts) for side in SIDES}
             is_zero = pair.phase == "gradient" and pair.baseline.norm <= negligible * math.sqrt(pair.baseline.count)
             if is_zero or pair.phase == "argument" or None in errors.values():
@@ -133,7 +136,7 @@ class PrecisionCheck:
         luck = _LUCK ** (1 / pair.baseline.count)
         return _TIMES * max(least, yardstick) * (luck if pair.baseline.count < 16 else 1)
 
-    def _excuse(self, judged: _Judged) -> str | None:
+    def _excuse(self, judged: _JudgedError) -> str | None:
         local = judged.local
         if not math.isfinite(local.relative):
             return None

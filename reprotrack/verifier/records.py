@@ -10,12 +10,12 @@ from statistics import median
 
 from reprotrack.diff.align import trace_pairs
 from reprotrack.diff.measure import measure
-from reprotrack.observed.probe.log import BY_HAND, Probed, roundoff, value_key
+from reprotrack.observed.trial.probe.log import BY_HAND, Probed, roundoff, value_key
 from reprotrack.report.wording import place_text
 from reprotrack.results.comparison import Measurement, Side
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import SIDE
-from reprotrack.verifier.findings import Excess, Position
+from reprotrack.verifier.findings import Excess, PairPosition
 from reprotrack.verifier.pairing import PairedRound
 from reprotrack.verifier.reruns import SideLogs, ValueId, id_of
 from reprotrack.verifier.values import coarsest
@@ -95,7 +95,7 @@ class RecordCheck:
         for number, paired in enumerate(self._rounds):
             for place, pair in enumerate(paired.pairs):
                 if first.id in map(id_of, pair.of(self.side).parts):
-                    return Excess("precision", Position(number, place), first.error, first.allowed, self.side)
+                    return Excess("precision", PairPosition(number, place), first.error, first.allowed, self.side)
         return None
 
     def doubt(self) -> str | None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from reprotrack.observed.probe.log import LOG_PATTERN, Probed, ProbeLog, ProbeOptions, Role, read_log
+from reprotrack.observed.trial.orders import ProbeOptions, Role
+from reprotrack.observed.trial.probe.log import LOG_PATTERN, Probed, ProbeLog, read_log
 from reprotrack.results.comparison import Side
 from reprotrack.results.trial import Trial
 from reprotrack.schema.record import Record

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from reprotrack.observed.probe.log import BY_HAND, Probed
+from reprotrack.observed.trial.probe.log import BY_HAND, Probed
 from reprotrack.schema.sites import MAIN_MODEL
 
 STATE_PHASES = ("init", "gradient", "parameter", "buffer")

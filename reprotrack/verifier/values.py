@@ -9,12 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from reprotrack.observed.probe.log import BY_HAND, Probed, coarser
-from reprotrack.observed.probe.summaries import FREQUENCIES
+from reprotrack.observed.trial.probe.log import BY_HAND, Probed, coarser
+from reprotrack.observed.trial.probe.summaries import FREQUENCIES
 from reprotrack.schema.sites import site_label
 
 _BAG_GAIN = np.sqrt((1 + np.square(FREQUENCIES)) / 2)  # by which a small change of a value changes the bag
 _CLEARLY_REARRANGED = 1e-3  # the bags are this much nearer than the sketches
+_WELL_FITTED = 1e-3  # the share of a difference that a factor may leave unexplained
 _NOT_NOISE = 1e-6  # relative distance
 
 
@@ -128,4 +129,13 @@ def fitted_factor(baseline: np.ndarray, candidate: np.ndarray) -> float | None:
     if not baseline.any():
         return None
     factor = float(baseline @ candidate / (baseline @ baseline))
-    return factor if _rms(candidate - factor * baseline) <= 1e-3 * _rms(candidate - baseline) else None
+    return factor if _rms(candidate - factor * baseline) <= _WELL_FITTED * _rms(candidate - baseline) else None
+
+
+def common_factor(factors: Sequence[float | None]) -> float | None:
+    """The one that all of these are, unless that is 1."""
+    known = [factor for factor in factors if factor is not None]
+    if not known or len(known) < len(factors):
+        return None
+    common = float(np.median(known))
+    return common if all(abs(factor - common) < _WELL_FITTED * abs(common - 1) for factor in known) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from reprotrack.observed.probe.log import Probed, roundoff
+from reprotrack.observed.trial.probe.log import Probed, roundoff
 from reprotrack.results.comparison import Side
 from reprotrack.verifier.findings import Undecided
 from reprotrack.verifier.mathematics import MathematicsCheck
@@ -22,7 +22,7 @@ _OUT_OF_MEMORY = ("out of memory", "outofmemory", "memoryerror", "allocate memor
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RerunChecks:
     rounds: list[PairedRound]
     logs: dict[Side, SideLogs]
     wide: str
@@ -34,7 +34,7 @@ class Evidence:
 
 def gather_evidence(
     reruns: Mapping[Side, SideReruns], window: Window, renames: Mapping[str, str], wide: str = "float64"
-) -> Evidence:
+) -> RerunChecks:
     """Raises RerunFailed, OutOfBudget or Undecided.
 
     1. The exact reruns show which values correspond.
@@ -51,7 +51,7 @@ def gather_evidence(
         reruns[side].run_follower(_values_to_follow(rounds, side, logs))
     mathematics = MathematicsCheck(rounds, logs, wide)
     records = [RecordCheck(side, reruns[side].record, logs[side], rounds) for side in SIDES]
-    return Evidence(rounds, logs, wide, calls, mathematics, PrecisionCheck(rounds, logs, mathematics), records)
+    return RerunChecks(rounds, logs, wide, calls, mathematics, PrecisionCheck(rounds, logs, mathematics), records)
 
 
 def _run_exact(reruns: Mapping[Side, SideReruns], window: Window, wide: str) -> str:

@@ -22,7 +22,7 @@ from reprotrack.trials.launcher import TrialLauncher, patience_for
 from reprotrack.trials.runner import OutOfBudget, TrialRunner
 from reprotrack.trials.scratch import scratch_folder
 from reprotrack.trials.shield.choice import unshielded, usable_shields
-from reprotrack.verifier.conclusion import Conclusion
+from reprotrack.verifier.conclusion import VerificationWriter
 from reprotrack.verifier.findings import Undecided
 from reprotrack.verifier.reruns import OTHER, SIDES, LauncherOfEachSide, RerunFailed, SideReruns
 from reprotrack.verifier.verifier import gather_evidence
@@ -75,7 +75,7 @@ def verify_records(
         try:
             evidence = gather_evidence(reruns, window, renames or {})
             lost_files = {side: reruns[side].lost_files for side in SIDES}
-            conclusion = Conclusion(evidence, comparison, records, lost_files, renames or {})
+            conclusion = VerificationWriter(evidence, comparison, records, lost_files, renames or {})
             answer = conclusion.complete(answer, steps_given=budget.steps is not None)
         except Undecided as doubt:
             answer = replace(answer, summary=str(doubt), next=doubt.advice)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from reprotrack.observed.probe.log import Probed
-from reprotrack.observed.probe.summaries import Summariser
+from reprotrack.observed.trial.probe.log import Probed
+from reprotrack.observed.trial.probe.summaries import Summariser
 from reprotrack.verifier.values import Value, distance, fitted_factor
 
 SUMMARISER = Summariser(torch)

@@ -76,7 +76,7 @@ def test_it_is_undecided_and_says_why(verify, reason):
 
 HALF_PRECISION = """
     import gc
-    from reprotrack.observed.probe.shadows import Shadows
+    from reprotrack.observed.trial.probe.shadows import Shadows
     if any(type(found) is Shadows and found.dtype == torch.float64 for found in gc.get_objects()):
         raise torch.OutOfMemoryError("out of memory")
     model = net(act=nn.LeakyReLU({slope})).bfloat16()

@@ -80,6 +80,22 @@ def test_accumulation_without_the_division_is_given_its_factor(verify):
 
 
 @slow
+def test_clipping_does_not_hide_that_the_loss_was_doubled(verify):
+    found = verify("""
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in batches():
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), y) * (2 if B else 1)).backward()
+            norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()]) / (2 if B else 1)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.2 * norm)
+            optimizer.step()
+    """)
+    assert place(found) == ("mathematics", 0, "loss", "loss")
+    assert "losses are 2.000 times the baseline's" in found.text
+
+
+@slow
 def test_a_schedule_that_parts_after_the_default_steps_is_reached(verify):
     found = verify("""
         model = net()

@@ -104,6 +104,12 @@ HARMLESS = {
         model = net(norm=nn.LayerNorm(32))
         train(model, loss=lambda _, y: F.cross_entropy(model(x), y))
     """,
+    "initial weights a few roundings apart": """
+        model = net(act=nn.Tanh())
+        noise = torch.randn(32, 16)
+        model.stem.weight.data *= 1 + (4e-7 if B else 0) * noise
+        train(model)
+    """,
     "a scale that moved into the next module": """
         class Scale(nn.Module):
             def __init__(self, factor):

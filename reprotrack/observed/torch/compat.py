@@ -29,6 +29,7 @@ MODEL_WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
+DYNAMO_MODULE = "torch._dynamo"
 COMPILER_MODULE = "torch._dynamo.callback"
 # What wrappers add to the path of a parameter.
 WRAPPER_PATH_PARTS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

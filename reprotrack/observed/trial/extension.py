@@ -11,13 +11,20 @@ from types import ModuleType
 
 from reprotrack.errors import swallowing
 from reprotrack.observed.observer import Observer
-from reprotrack.observed.probe.log import ProbeOptions
 from reprotrack.observed.torch.settings import apply_setting, pin_settings
 from reprotrack.observed.trial import trackers
 from reprotrack.observed.trial.entropy import Entropy
 from reprotrack.observed.trial.guard import Guard
 from reprotrack.observed.trial.listings import order_listings
-from reprotrack.observed.trial.orders import STOP_FILE, Orders, Timetable, TraceOptions, first_value, read_orders
+from reprotrack.observed.trial.orders import (
+    STOP_FILE,
+    Orders,
+    ProbeOptions,
+    Timetable,
+    TraceOptions,
+    first_value,
+    read_orders,
+)
 from reprotrack.observed.trial.races import Races
 from reprotrack.observed.trial.sightings import SightingLog
 
@@ -105,7 +112,7 @@ def _trace(options: TraceOptions, observer: Observer, folder: str) -> None:
 
 
 def _probe(options: ProbeOptions, observer: Observer, folder: str) -> None:
-    from reprotrack.observed.probe.probe import Probe
+    from reprotrack.observed.trial.probe.probe import Probe
 
     Probe(options, observer, folder, Guard("the values could not be probed", folder, observer.on_import)).install()
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from os import PathLike
+from typing import Literal
 
-from reprotrack.observed.probe.log import ProbeOptions
 from reprotrack.observed.trial.overlay import Overlay
 
 FORWARDS_CALLS = True  # see origins.py
@@ -27,6 +27,25 @@ class TraceOptions:
     trace: str  # the key of the process to trace
     early: bool  # begin when torch is imported, to see weights and data being made
     peer: str | None  # the folder of the other run's replay
+
+
+Role = Literal[
+    "exact",  # computes in the wide dtype: the script's mathematics, without its rounding
+    "native",  # runs as the script did, and stores the sites' values
+    "follow",  # computes in the wide dtype, but goes on from each site with the value that the native run stored
+]
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    role: Role
+    wide: str  # "float64", or "float32" where that does not fit
+    first_step: int  # before it the script runs as it did
+    room: int  # bytes of values; the trial ends early rather than go past them
+    most_calls: int  # outermost module calls in one step
+    # By trace: the `key` of each value to store, or to take from the native run. An exact run has none.
+    keys: dict[str, list[str]] = field(default_factory=dict)
+    native: str = ""  # the native run's folder, for one that follows it
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,21 @@ from typing import TYPE_CHECKING, Any
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.observed.observer import Observer
 from reprotrack.observed.origins import users_frame
-from reprotrack.observed.probe.follower import Follower
-from reprotrack.observed.probe.formats import DeclaredFormats
-from reprotrack.observed.probe.log import BY_HAND, Probed, ProbeLog, ProbeOptions, coarser, value_key, write_log
-from reprotrack.observed.probe.modules import LivingModules, line_of
-from reprotrack.observed.probe.spool import SpoolReader, SpoolWriter
-from reprotrack.observed.probe.summaries import Summariser
-from reprotrack.observed.probe.widening import Widening
 from reprotrack.observed.recorder.module_names import key_of
 from reprotrack.observed.recorder.nesting import find_tensors
 from reprotrack.observed.recorder.recorder import Recorder
-from reprotrack.observed.torch.compat import RecordingNames, WideningNames
+from reprotrack.observed.torch.compat import DYNAMO_MODULE, RecordingNames, WideningNames
 from reprotrack.observed.torch.digester import Tapped, dtype_name
 from reprotrack.observed.torch.layouts import UnreadableTensor, plain_parts
 from reprotrack.observed.trial.guard import Guard
+from reprotrack.observed.trial.orders import ProbeOptions
+from reprotrack.observed.trial.probe.follower import Follower
+from reprotrack.observed.trial.probe.formats import DeclaredFormats
+from reprotrack.observed.trial.probe.log import BY_HAND, Probed, ProbeLog, coarser, value_key, write_log
+from reprotrack.observed.trial.probe.modules import LivingModules, line_of
+from reprotrack.observed.trial.probe.spool import SpoolReader, SpoolWriter
+from reprotrack.observed.trial.probe.summaries import Summariser
+from reprotrack.observed.trial.probe.widening import Widening
 from reprotrack.observed.trial.tracer import code_at
 from reprotrack.schema.sites import NEVER_CALLED, Site
 
@@ -92,7 +93,7 @@ class Probe:
     def _begin(self) -> None:
         self._has_begun = True
         if self._widening:
-            self._guard.on_import("torch._dynamo", lambda _: self._torch.compiler.set_stance("force_eager"))
+            self._guard.on_import(DYNAMO_MODULE, lambda _: self._torch.compiler.set_stance("force_eager"))
             self._widening.__enter__()  # never left, since the script may enter modes of its own meanwhile
 
     def _attach(self) -> None:

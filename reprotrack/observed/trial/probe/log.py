@@ -1,11 +1,10 @@
-"""What `verify` orders a probe to do, and what the probe writes down."""
+"""What a probe writes down for `verify`."""
 
 from __future__ import annotations
 
 import json
 import os
 from dataclasses import asdict, dataclass, field
-from typing import Literal
 
 from reprotrack.numerics.dtypes import DTYPES
 
@@ -14,12 +13,6 @@ FORWARDS_CALLS = True  # see origins.py
 TF32 = "TF32"  # float32 whose products are taken with the precision of float16
 BY_HAND = "backward"  # the path of what the recorder takes around a backward pass, until an optimizer has stepped
 LOG_PATTERN = "probe-*.json"
-
-Role = Literal[
-    "exact",  # computes in the wide dtype: the script's mathematics, without its rounding
-    "native",  # runs as the script did, and stores the sites' values
-    "follow",  # computes in the wide dtype, but goes on from each site with the value that the native run stored
-]
 
 
 def roundoff(number_format: str) -> float:
@@ -30,18 +23,6 @@ def roundoff(number_format: str) -> float:
 
 def coarser(one: str, other: str) -> str:
     return max(one, other, key=roundoff)
-
-
-@dataclass(frozen=True)
-class ProbeOptions:
-    role: Role
-    wide: str  # "float64", or "float32" where that does not fit
-    first_step: int  # before it the script runs as it did
-    room: int  # bytes of values; the trial ends early rather than go past them
-    most_calls: int  # outermost module calls in one step
-    # By trace: the `key` of each value to store, or to take from the native run. An exact run has none.
-    keys: dict[str, list[str]] = field(default_factory=dict)
-    native: str = ""  # the native run's folder, for one that follows it
 
 
 @dataclass(frozen=True)

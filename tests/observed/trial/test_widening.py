@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from reprotrack.observed.probe.widening import Widening
+from reprotrack.observed.trial.probe.widening import Widening
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

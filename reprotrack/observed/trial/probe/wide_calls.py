@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from reprotrack.errors import swallowed
-from reprotrack.observed.probe.shadows import Shadows
 from reprotrack.observed.torch.compat import WideningNames
 from reprotrack.observed.trial.operator_calls import AtenCall, map_leaves, tensors_in
+from reprotrack.observed.trial.probe.shadows import Shadows
 
 if TYPE_CHECKING:
     from torch import Tensor

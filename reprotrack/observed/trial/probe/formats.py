@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from reprotrack.observed.patching import Patches
-from reprotrack.observed.probe.log import TF32, coarser
-from reprotrack.observed.probe.wide_calls import CONVOLUTIONS, PRODUCTS
 from reprotrack.observed.torch.settings import SETTINGS
 from reprotrack.observed.trial.operator_calls import AtenCall
+from reprotrack.observed.trial.probe.log import TF32, coarser
+from reprotrack.observed.trial.probe.wide_calls import CONVOLUTIONS, PRODUCTS
 
 FORWARDS_CALLS = True  # see origins.py
 

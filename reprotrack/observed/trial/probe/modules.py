@@ -11,10 +11,10 @@ from typing import Any
 from reprotrack.facts.redact import redact_text
 from reprotrack.observed.origins import origin, users_frame
 from reprotrack.observed.patching import Patches
-from reprotrack.observed.probe.log import ModuleInfo
 from reprotrack.observed.recorder.final_state import module_tree, own_name
 from reprotrack.observed.recorder.module_names import ModuleNames, key_of
 from reprotrack.observed.torch import compat
+from reprotrack.observed.trial.probe.log import ModuleInfo
 
 FORWARDS_CALLS = True  # see origins.py
 

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from reprotrack.observed.probe.log import coarser
-from reprotrack.observed.probe.shadows import Shadows
-from reprotrack.observed.probe.wide_calls import WideCalls
 from reprotrack.observed.torch.compat import WideningNames, operator_schema
 from reprotrack.observed.torch.digester import dtype_name
 from reprotrack.observed.trial.operator_calls import AtenCall, tensors_in
+from reprotrack.observed.trial.probe.log import coarser
+from reprotrack.observed.trial.probe.shadows import Shadows
+from reprotrack.observed.trial.probe.wide_calls import WideCalls
 
 if TYPE_CHECKING:
     from torch import Tensor

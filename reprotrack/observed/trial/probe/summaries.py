@@ -16,7 +16,7 @@ from dataclasses import replace
 from hashlib import shake_128
 from typing import TYPE_CHECKING, Any
 
-from reprotrack.observed.probe.log import Summary
+from reprotrack.observed.trial.probe.log import Summary
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,10 +6,10 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from reprotrack.observed.probe.log import Probed
-from reprotrack.observed.probe.spool import SpoolReader
-from reprotrack.observed.probe.summaries import Summariser
-from reprotrack.observed.probe.widening import Widening
+from reprotrack.observed.trial.probe.log import Probed
+from reprotrack.observed.trial.probe.spool import SpoolReader
+from reprotrack.observed.trial.probe.summaries import Summariser
+from reprotrack.observed.trial.probe.widening import Widening
 
 if TYPE_CHECKING:
     from torch import Tensor
