@@ -35,7 +35,10 @@ def test_the_text_leads_with_the_answer_and_ends_with_the_next_command(runs):
         "Size      6.5e-08 relative, about one float32 rounding; 1 of 6 values, max 2 ULP (absolute 2.4e-07"
     )
     assert lines[4].startswith("Suspects  1. env.OMP_NUM_THREADS  1 → 2")
-    assert lines[-1] == "Next      reprotrack explain base other"
+    assert lines[-2:] == [
+        "Next      reprotrack explain base other",
+        "          reprotrack verify base other   (is it only rounding, or a bug?)",
+    ]
     assert "host.name" not in "".join(lines)
     assert "host.name  node1 → node2" in reprotrack("compare", "base", "other", "--all", code=1).stdout
 
