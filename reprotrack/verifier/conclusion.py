@@ -252,6 +252,8 @@ class VerificationWriter:
             outputs += [v.label for v in alone if v.first.phase in ("watch", "saved")]
             if outputs:
                 yield f"not compared, since only the {side} has them: {first_few(outputs)}"
+        if files := [file.candidate or file.baseline or "" for file in self._comparison.files]:
+            yield f"written files differ, and their bytes were not checked: {first_few(files)}"
 
 
 def _agreement(rounding: Rounding) -> str:

@@ -17,6 +17,7 @@ from reprotrack.verifier.rounds import RETURNED_GRADIENT, enclosing_names, is_st
 from reprotrack.verifier.values import Value, common_factor, fitted_factor, relative
 from reprotrack.verifier.wide_noise import FLOOR, FLOOR_FOR_FLOAT64, JudgedDistance, WideNoise
 
+_WEIGHTS = ("init", "parameter", "buffer")
 _OTHER_VALUES = 0.1  # relative distance
 
 
@@ -123,26 +124,41 @@ class MathematicsCheck:
         if value.phase == "forward" and not value.inner and value.no_grad:
             return True
         is_output = (value.phase == "forward" and not value.inner) or value.name == RETURNED_GRADIENT
-        return (is_output or value.phase == "gradient") and not self._moves_weights(number)
+        return (is_output or value.phase in ("gradient", "exported")) and not self._moves_weights(number)
 
     def _differing_results(self) -> Iterator[JudgedDistance]:
         for number, of_round in enumerate(self._judged):
             outputs = _outputs(of_round)
             if not self._weights_correspond(number) and not _show_one_function(outputs):
                 yield from (judged for judged in outputs if judged.differs)
-            is_input_rearranged = any(j.pair.phase == "input" and j.pair.distance.rearranged for j in of_round)
             for judged in of_round:
                 if judged.differs and self._is_result(judged):
                     yield judged
-                elif _is_shuffled(judged.pair) and self._is_result(judged) and not is_input_rearranged:
+                elif self._is_out_of_order(judged) and self._is_result(judged):
                     yield replace(judged, pair=replace(judged.pair, in_any_order=False))
+
+    def _is_out_of_order(self, judged: JudgedDistance) -> bool:
+        """Whether it has the same values in other places, for no reason in the run's weights or inputs."""
+        pair = judged.pair
+        if not pair.distance.rearranged or None in (pair.baseline.shape, pair.candidate.shape):
+            return False
+        if pair.phase in ("saved", "final"):
+            rearranged = (other.pair for other in self._all() if other.pair.distance.rearranged)
+            return not any(one.phase in _WEIGHTS and one.baseline.count == pair.baseline.count for one in rearranged)
+        if is_state(pair.first) or pair.baseline.shape != pair.candidate.shape:
+            return False
+        of_round = self._judged[judged.position.round]
+        return not any(other.pair.phase == "input" and other.pair.distance.rearranged for other in of_round)
 
     def _lack_of_results(self, number: int, paired: PairedRound) -> str | None:
         of_round = self._judged[number]
         advice = "Pair modules with --map, or mark what corresponds with reprotrack.watch."
-        ours, theirs = ({value.label for value in paired.alone[side] if _is_shipped(value)} for side in SIDES)
-        if ours & theirs:
-            return f"In step {paired.step}, {min(ours & theirs)} has another size in each run."
+        ours, theirs = ({one.label: one.count for one in paired.alone[side] if _is_shipped(one)} for side in SIDES)
+        for label in sorted(ours.keys() & theirs.keys()):
+            return (
+                f"In step {paired.step}, {label} gives {ours[label]:,} values in the baseline and {theirs[label]:,} in "
+                "the candidate. Check that both work on the same samples, with the same padding."
+            )
         if not self._weights_correspond(number):
             if len(self._rounds) > 1 and _show_one_function(_outputs(of_round)):
                 return None
@@ -201,12 +217,6 @@ def _show_one_function(outputs: list[JudgedDistance]) -> bool:
     """All the models' outputs agree, or else the losses do."""
     by_phase = ([judged for judged in outputs if judged.pair.phase == phase] for phase in ("forward", "loss"))
     return any(alike and not any(judged.differs for judged in alike) for alike in by_phase)
-
-
-def _is_shuffled(pair: Pair) -> bool:
-    """The same values in the same shape, but in other places. That is harmless in a weight, and not in an output."""
-    is_same_shape = pair.baseline.shape is not None and pair.baseline.shape == pair.candidate.shape
-    return pair.distance.rearranged and is_same_shape and not is_state(pair.first) and pair.phase != "saved"
 
 
 def _next_outputs(module: str, no_grad: bool | None, later: list[JudgedDistance]) -> list[JudgedDistance]:

@@ -20,6 +20,8 @@ from reprotrack.verifier.rounds import is_state
 from reprotrack.verifier.values import Value
 
 _TIMES = 10  # the other run's error, or the least that is allowed for
+_USUAL_TIMES = 4  # where the other run's error is itself that of many roundings, as over a whole compiled model
+_FEW = 16  # values
 _LUCK = 100  # more for a single number, whose error in the other run can be near 0 by chance
 _FULL_PRECISION = roundoff("float32")
 _ROUNDINGS_OF_A_SUM = 16  # float32 also adds in float32, where half precision adds in float32 and rounds once
@@ -36,7 +38,8 @@ class _JudgedError:
     position: PairPosition
     side: Side
     local: LocalError
-    allowed: float
+    allowed: float  # past this it is a fault
+    usual: float  # and past this a doubt
 
     @property
     def exceeds(self) -> bool:
@@ -71,7 +74,7 @@ class PrecisionCheck:
         )  # relative errors, by side and site, and by side and phase
         measured = [item for number in range(len(rounds)) for item in self._measure(number, mathematics)]
         self._judged = [
-            _JudgedError(pair, position, side, local, self._allowed(pair, side))
+            _JudgedError(pair, position, side, local, *self._limits(pair, side))
             for pair, position, side, local in measured
         ]
 
@@ -92,6 +95,8 @@ class PrecisionCheck:
             off = f"{where} is {judged.local.relative:.0e} from what its mathematics gives for the same inputs"
             if judged.exceeds:
                 return f"{off}. {self._excuse(judged) or 'That may follow from an earlier flipped choice.'}"
+            if judged.local.relative > judged.usual:
+                return f"{off}. That is several times the other run's error, yet too little to call it a fault."
             if judged.local.relative > _BLIND and judged.pair.phase == "forward":
                 cause = "Its kernel draws other random numbers" if judged.local.drew else "The other run is as far off"
                 return f"{off}. {cause}, so a wrong kernel would not stand out."
@@ -103,8 +108,8 @@ class PrecisionCheck:
     def smallest_fault(self) -> float:
         """At a typical output of the run with the coarser format."""
         outputs = [judged for judged in self._judged if judged.pair.phase == "forward"] or self._judged
-        by_side = ([judged.allowed for judged in outputs if judged.side == side] for side in SIDES)
-        return max(median(allowed) for allowed in by_side if allowed)
+        by_side = ([judged.usual for judged in outputs if judged.side == side] for side in SIDES)
+        return max(median(limits) for limits in by_side if limits)
 
     def _measure(
         self, number: int, mathematics: MathematicsCheck
@@ -125,7 +130,7 @@ class PrecisionCheck:
                         self._worst[key] = max(self._worst[key], local.relative)
                 yield pair, position, side, local
 
-    def _allowed(self, pair: Pair, side: Side) -> float:
+    def _limits(self, pair: Pair, side: Side) -> tuple[float, float]:
         own, others = (roundoff(pair.of(one).declared) for one in (side, OTHER[side]))
         coarser_by = max(1.0, own / others) if others else 1.0
         yardstick = self._worst[OTHER[side], _site_of(pair)] * coarser_by
@@ -133,8 +138,9 @@ class PrecisionCheck:
         if pair.phase == "parameter" and own <= _FULL_PRECISION:
             update = math.sqrt(np.mean(np.square(self._updates[pair]))) if pair in self._updates else 0.0
             least = own * (2 + _OF_AN_UPDATE / _FULL_PRECISION * min(1.0, update / (pair.baseline.norm or 1.0)))
-        luck = _LUCK ** (1 / pair.baseline.count)
-        return _TIMES * max(least, yardstick) * (luck if pair.baseline.count < 16 else 1)
+        luck = _LUCK ** (1 / pair.baseline.count) if pair.baseline.count < _FEW else 1
+        allowed = _TIMES * max(least, yardstick)
+        return luck * allowed, luck * min(allowed, max(2 * _TIMES * least, _USUAL_TIMES * yardstick))
 
     def _excuse(self, judged: _JudgedError) -> str | None:
         local = judged.local

@@ -39,7 +39,7 @@ DOUBTS = {
         train(model, optimizer, steps=100, after=lambda step: schedule.step())
     """,
     "the baseline updates its weights 2 times and the candidate 3": "train(net(), steps=3 if B else 2)",
-    "(model) has another size in each run": """
+    "(model) gives 32 values in the baseline and 24 in the candidate": """
         class Model(Halves):
             def forward(self, x):
                 return super().forward(x)[: 3 if B else 4]

@@ -189,6 +189,27 @@ def test_an_output_in_the_wrong_order(verify):
 
 
 @slow
+def test_predictions_that_are_saved_in_the_wrong_order(verify):
+    found = verify("""
+        model, x = net(), torch.randn(8, 16)
+        with torch.no_grad():
+            torch.save(torch.cat([model(part) for part in ((x[::2], x[1::2]) if B else x.chunk(2))]), "out.pt")
+    """)
+    assert place(found)[:3] == ("mathematics", 0, "saved")
+
+
+@slow
+def test_pooling_after_the_last_module_that_ends_in_a_text_file(verify):
+    found = verify("""
+        with torch.no_grad():
+            states = net()(torch.randn(5, 6, 16))
+        print(states[:, : 6 if B else 4].mean(1).tolist(), file=open("pooled.txt", "w"))
+    """)
+    assert place(found)[:3] == ("mathematics", 0, "exported")
+    assert ".tolist()" in found.first.candidate.code
+
+
+@slow
 def test_a_divergence_at_a_late_step_is_checked_from_there(verify):
     found = verify("""
         model = nn.Sequential(nn.Linear(16, 32), nn.LeakyReLU(0.01), nn.Linear(32, 4))

@@ -57,7 +57,9 @@ HARMLESS = {
             def forward(self, x):
                 gate, up = (x @ self.w + self.b).chunk(2, -1)
                 return self.out(gate * up * gate.sigmoid())
-        train(Port(Plain()) if B else Plain())
+        model = Port(Plain()) if B else Plain()
+        train(model)
+        torch.save(model.state_dict(), "weights.pt")
     """,
     "one optimizer against two": """
         model = net(act=nn.Tanh())

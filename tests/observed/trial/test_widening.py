@@ -73,7 +73,7 @@ FUNCTIONS = {
 
 
 def widened(function, *arguments, wide="float64"):
-    with Widening(torch, wide, lambda call: None) as widening:
+    with Widening(torch, wide, lambda call: None, lambda tensor: None) as widening:
         result = function(*arguments)
     return result, widening.shadows.read(result), widening
 

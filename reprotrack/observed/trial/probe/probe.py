@@ -15,9 +15,11 @@ from reprotrack.observed.origins import users_frame
 from reprotrack.observed.recorder.module_names import key_of
 from reprotrack.observed.recorder.nesting import find_tensors
 from reprotrack.observed.recorder.recorder import Recorder
+from reprotrack.observed.thread_state import THREAD
 from reprotrack.observed.torch.compat import DYNAMO_MODULE, RecordingNames, WideningNames
 from reprotrack.observed.torch.digester import Tapped, dtype_name
 from reprotrack.observed.torch.layouts import UnreadableTensor, plain_parts
+from reprotrack.observed.torch.taps import Tap
 from reprotrack.observed.trial.guard import Guard
 from reprotrack.observed.trial.orders import ProbeOptions
 from reprotrack.observed.trial.probe.follower import Follower
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 FORWARDS_CALLS = True  # see origins.py
 
 _ACTIVATIONS = ("input", "argument", "forward", "loss")
+_EXPORTED = Tap(Site("exported", "tolist() or numpy()"))
 _DUST = 1e-13  # of the largest gradient
 
 
@@ -85,7 +88,7 @@ class Probe:
         self._modules = LivingModules(torch, self._guard.patches)
         self._formats = DeclaredFormats(torch, self._guard.patches)
         if self._options.role != "native":
-            self._widening = Widening(torch, self._options.wide, self._formats.operator_called)
+            self._widening = Widening(torch, self._options.wide, self._formats.operator_called, self._exported)
             self._guard.patches.observe(*RecordingNames(torch).module_call, after=self._module_returned)
         if self._options.first_step == 0:
             self._begin()
@@ -144,6 +147,11 @@ class Probe:
             for site, tensor in parts:
                 if site.phase != "optimizer":
                     self._see_value(step, site, tensor)
+
+    def _exported(self, tensor: Tensor) -> None:
+        """What follows the last module, such as a pooling, may show nowhere else."""
+        if self._options.role == "exact" and self._pid == os.getpid() and not THREAD.in_loader:
+            self._guard.run(partial(self._see, [(_EXPORTED, tensor)]))
 
     def _plain_parts(self, site: Site, value: Any) -> Iterator[tuple[Site, Tensor]]:
         if isinstance(value, tuple):

@@ -20,6 +20,7 @@ FORWARDS_CALLS = True  # see origins.py
 
 _BOOKKEEPING = ("profiler.", "prim.", "aten.record_stream", "aten.is_", "aten._amp_update_scale")
 _FROM_PYTHON = ("tensor", "as_tensor", "new_tensor")
+_TO_PYTHON = ("tolist", "numpy", "__array__")
 
 
 class Widening:
@@ -30,8 +31,13 @@ class Widening:
     rounding then is in the results.
     """
 
-    def __init__(self, torch: Any, wide: str, on_call: Callable[[AtenCall], None]) -> None:
-        """Raises MissingName. `on_call` hears of each operator before it runs."""
+    def __init__(
+        self, torch: Any, wide: str, on_call: Callable[[AtenCall], None], on_export: Callable[[Tensor], None]
+    ) -> None:
+        """Raises MissingName.
+
+        `on_call` hears of each operator before it runs, and `on_export` of computed values that go to Python or numpy.
+        """
         self.unwidened: dict[str, None] = {}  # in words
         self.coarsest_unwidened = ""
         self.shadows = Shadows(torch, wide, lambda tensor: self._note(tensor, "code outside torch's operators"))
@@ -39,6 +45,7 @@ class Widening:
         self._names = WideningNames(torch)
         self.calls = WideCalls(torch, self._names, self.shadows, self._note)
         self._on_call = on_call
+        self._on_export = on_export
         self._mode = self._names.dispatch_mode(self._dispatch)
         self._function_mode = self._names.function_mode(self._call_function)
         self._thread = threading.get_ident()
@@ -88,13 +95,15 @@ class Widening:
         """For the ways into and out of a tensor that involve no operator."""
         result = function(*args, **kwargs)
         name = getattr(function, "__name__", "")
-        if name not in (*_FROM_PYTHON, "tolist", "__deepcopy__"):
+        if name not in (*_FROM_PYTHON, *_TO_PYTHON, "__deepcopy__"):
             return result
         shadows = self.shadows
-        tensor = args[0] if name == "tolist" else result
+        tensor = args[0] if name in _TO_PYTHON else result
         with self._names.undisturbed():
             if not shadows.is_narrow(tensor) or self._names.is_wrapper(tensor) or not shadows.is_plain(tensor):
                 return result
+            if name in _TO_PYTHON and shadows.has_shadow(tensor) and tensor.numel() > 1:
+                self._on_export(tensor)
             if name == "tolist":
                 return shadows.read(tensor.data).tolist()
             if name == "__deepcopy__" and shadows.has_shadow(args[0]):
