@@ -96,7 +96,7 @@ def _place_lines(fault: FirstFault) -> Iterator[str]:
 def _size_lines(fault: FirstFault, wide: str | None) -> Iterator[str]:
     explained = f"rounding explains up to {fault.rounding_explains:.0e}"
     if fault.relative_error == float("inf"):
-        yield "one side has NaN or infinity where the other has a number"
+        yield "one side has NaN, infinity or a mask where the other has a number"
     elif fault.side:
         yield f"the {fault.side} is {fault.relative_error:.1e} relative from its {wide} result; {explained}"
     else:

@@ -39,7 +39,9 @@ class Round:
 
     @property
     def last_step(self) -> int:
-        return max(value.step for value in self.values)
+        """That of its update. What is saved after that is in the next step already."""
+        updated = [value for value in self.values if value.phase == "parameter"]
+        return max(value.step for value in updated or self.values)
 
 
 def is_state(value: Probed) -> bool:

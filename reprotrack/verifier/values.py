@@ -35,7 +35,7 @@ class Value:
 
     @property
     def label(self) -> str:
-        return site_label(self.first.name, "" if self.first.path == BY_HAND else self.first.path)
+        return site_label(self.first.name, "" if self.first.path == BY_HAND else self.first.path, self.first.file)
 
     @cached_property
     def is_loss(self) -> bool:

@@ -62,7 +62,7 @@ def verify_records(
     budget = replace(budget, trials=min(budget.trials, _MOST_TRIALS))
     window = choose_window(comparison, baseline, candidate, budget.steps)
     with scratch_folder() as scratch:
-        knob_sets = {side: KnobSet(records[OTHER[side]], records[side], (), scratch / side, environ) for side in SIDES}
+        knob_sets = {side: KnobSet(records[OTHER[side]], records[side], (), scratch, environ) for side in SIDES}
         shields = usable_shields(knob_sets["candidate"].base.cwd, scratch, environ)
         if not confirm(
             propose_repeats([knob_sets[side] for side in reversed(SIDES)], environ, unshielded(shields), budget)

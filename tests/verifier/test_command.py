@@ -41,7 +41,8 @@ def stored(name):
 def test_a_fault_is_found_and_no_file_changes():
     write("train.py", SCRIPT)
     record("a", "train.py", env={"SETTING": "plain"})
-    record("b", "train.py", env={"SETTING": "tanh"})
+    write("train.py", SCRIPT.replace('else "none"', 'else "tanh"'))  # the baseline's version is now only in its record
+    record("b", "train.py")
     assert "reprotrack verify" in reprotrack("compare", "a", "b", code=1).stdout
     Path("written.txt").write_text("mine")
 

@@ -70,6 +70,22 @@ def test_infinities_are_counted_and_the_rest_still_measured():
     assert SUMMARISER.distance(x, x.nan_to_num(neginf=0)) == math.inf
 
 
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min, -math.inf])
+def test_a_mask_does_not_drown_the_other_values(mask):
+    x, is_masked = noise(0, 1000), noise(1, 1000) > 1
+    masked = x.masked_fill(is_masked, -1e9)
+    assert distance(value(masked), value(x.masked_fill(is_masked, mask))).relative == 0
+    assert SUMMARISER.distance(masked, x.masked_fill(is_masked, mask)) == 0
+    assert distance(value(masked), value((x * 1.01).masked_fill(is_masked, mask))).relative == pytest.approx(
+        0.01, rel=0.5
+    )
+
+
+def test_values_that_are_huge_throughout_are_no_masks():
+    for x in (noise(0, 1000) * 1e10, -1e10 - noise(0, 1000).abs() * 1e9):
+        assert distance(value(x), value(torch.where(x < 0, x * 1.01, x))).relative > 0.003
+
+
 def test_a_factor_is_given_only_if_it_accounts_for_the_difference():
     x = noise(0, 500)
     assert fitted_factor(value(x).sketch, value(x * 1.0001).sketch) == pytest.approx(1.0001, abs=1e-12)

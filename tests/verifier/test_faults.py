@@ -195,7 +195,7 @@ def test_predictions_that_are_saved_in_the_wrong_order(verify):
         with torch.no_grad():
             torch.save(torch.cat([model(part) for part in ((x[::2], x[1::2]) if B else x.chunk(2))]), "out.pt")
     """)
-    assert place(found)[:3] == ("mathematics", 0, "saved")
+    assert place(found) == ("mathematics", 0, "saved", "out.pt")
 
 
 @slow

@@ -48,7 +48,8 @@ class Follower:
         native = self._spool.get(probed.key, like=tensor)
         if native is None:
             return
-        probed.error = self._summariser.distance(native, self._shadows.read(tensor))
+        exact = self._shadows.read(tensor)
+        probed.error = self._summariser.distance(native, exact, has_nonfinite=probed.summary.nonfinite > 0)
         self._shadows.assign(tensor, native)
         if probed.phase == "forward":
             self._outputs[probed.name, probed.path].append(probed)

@@ -30,7 +30,7 @@ class Summary:
     """A few numbers that stand for a tensor of any size. summaries.py says how they are made."""
 
     squares: float  # the sum, over the finite values
-    nonfinite: int
+    nonfinite: int  # masks such as -1e9 count among them
     sketch: list[float]  # linear, and depends on each value's position
     bag: list[float]  # depends on the values alone, and adds up over the parts of a tensor
 
@@ -51,6 +51,7 @@ class Probed:
     dtype: str
     summary: Summary
     inner: bool = False  # of a module inside another
+    file: str = ""  # that a saved value went into
     # From an exact run:
     declared: str = ""  # the coarsest format that the script has openly computed in, on the way here
     unwidened: str = ""  # the coarsest dtype of any work so far that could not be done in the wide dtype

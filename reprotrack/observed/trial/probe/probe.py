@@ -195,6 +195,7 @@ class Probe:
             dtype=dtype_name(tensor),
             summary=self._summariser.summarise(exact, with_bag=role == "exact"),
             inner=site.detail,
+            file=site.file,
         )
         self._log.values.append(probed)
         if self._spool:

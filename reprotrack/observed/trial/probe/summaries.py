@@ -26,6 +26,8 @@ _PROJECTIONS = 32
 _COLUMNS = 256
 _ROWS = 1 << 14  # of a block, which has signs of its own; a GPU takes one at a time
 _ROWS_IN_CACHE = 1 << 7  # a CPU takes so many at a time
+_MASK = -5e7  # a value below this is one, unless the tensor is that large throughout
+_ORDINARY = 1e6
 _SMALLEST = 1e-300
 
 
@@ -38,11 +40,21 @@ class Summariser:
 
     def summarise(self, tensor: Tensor, *, with_bag: bool) -> Summary:
         summary = self._summarise(self._pieces(tensor), tensor.device, with_bag)
-        if math.isfinite(summary.squares):
+        if summary.squares < _MASK**2:
             return summary
-        finite = (piece.nan_to_num(0.0, 0.0, 0.0) for piece in self._pieces(tensor))
-        nonfinite = sum(int(piece.isfinite().logical_not_().sum()) for piece in self._pieces(tensor))
-        return replace(self._summarise(finite, tensor.device, with_bag), nonfinite=nonfinite)
+        lowest = _MASK if self._has_masks(tensor) else -math.inf
+
+        def is_left_out(piece: Tensor) -> Tensor:
+            return ~((piece > lowest) & (piece < math.inf))
+
+        others = (piece.masked_fill(is_left_out(piece), 0) for piece in self._pieces(tensor))
+        nonfinite = sum(int(is_left_out(piece).sum()) for piece in self._pieces(tensor))
+        return replace(self._summarise(others, tensor.device, with_bag), nonfinite=nonfinite)
+
+    def _has_masks(self, tensor: Tensor) -> bool:
+        """Whether its hugely negative values stand for minus infinity. In a norm they would drown all the others."""
+        largest = max(float(piece.nan_to_num(-math.inf, -math.inf, -math.inf).max()) for piece in self._pieces(tensor))
+        return abs(largest) < _ORDINARY
 
     def _summarise(self, pieces: Iterable[Tensor], device: object, with_bag: bool) -> Summary:
         torch = self._torch
@@ -65,11 +77,15 @@ class Summariser:
         numbers = totals.tolist()
         return Summary(numbers[0], 0, numbers[1 : 1 + _PROJECTIONS], numbers[1 + _PROJECTIONS :])
 
-    def distance(self, one: Tensor, other: Tensor) -> float:
+    def distance(self, one: Tensor, other: Tensor, *, has_nonfinite: bool = True) -> float:
         """In the L2 norm. It is infinite if one has a NaN or an infinity where the other has not."""
         squares: Any = 0.0
+        lowest = _MASK if has_nonfinite and self._has_masks(other) else -math.inf
         for ours, theirs in zip(self._pieces(one), self._pieces(other), strict=True):
-            difference = (ours - theirs).masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+            difference = ours - theirs
+            if has_nonfinite:
+                is_same = (ours == theirs) | (ours.isnan() & theirs.isnan()) | (ours.maximum(theirs) <= lowest)
+                difference.masked_fill_(is_same, 0)
             squares += difference @ difference
         return math.inf if math.isnan(squares) else math.sqrt(squares)
 
