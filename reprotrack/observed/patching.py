@@ -97,7 +97,7 @@ def _disguise(wrapper: Any, original: Any, owner: Any, name: str) -> None:
         wrapper.__qualname__ = name
 
 
-def _behind_wrappers(function: Any) -> Any:
+def behind_wrappers(function: Any) -> Any:
     """Past all of ours, also those that an earlier recording left with whoever imported them."""
     while "FORWARDS_CALLS" in getattr(function, "__globals__", ()) and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
@@ -163,15 +163,15 @@ class Patches:
 
     def follow_aliases(self, wrappers: list[Any]) -> None:
         """Also replaces the names that loaded modules have for these functions, as after `from numpy import save`."""
-        by_original = {id(_behind_wrappers(wrapper)): wrapper for wrapper in wrappers}
-        kinds = {type(function) for wrapper in wrappers for function in (wrapper, _behind_wrappers(wrapper))}
+        by_original = {id(behind_wrappers(wrapper)): wrapper for wrapper in wrappers}
+        kinds = {type(function) for wrapper in wrappers for function in (wrapper, behind_wrappers(wrapper))}
         names = {wrapper.__name__ for wrapper in wrappers}
         for module in list(sys.modules.values()):
             if type(module) is not type(sys):  # it may load itself when it is looked at
                 continue
             for name, value in list(vars(module).items()):
                 if type(value) in kinds and value.__name__ in names and value not in wrappers:
-                    wrapper = by_original.get(id(_behind_wrappers(value)))
+                    wrapper = by_original.get(id(behind_wrappers(value)))
                     if wrapper is not None:
                         self.replace(module, name, wrapper)
 

@@ -27,7 +27,8 @@ _FULL_PRECISION = roundoff("float32")
 _ROUNDINGS_OF_A_SUM = 16  # float32 also adds in float32, where half precision adds in float32 and rounds once
 _OF_AN_UPDATE = 1e-5  # Adam's bias correction, 1 - 0.999, loses this much in float32
 _NEGLIGIBLE = 1e-6  # of a typical gradient: such a one is 0 in truth, and has no relative error
-_BLIND = 0.1  # a relative error beside which no fault would stand out
+_BLIND = 0.01  # a relative error beside which no fault would stand out
+_BLIND_IN_HALF = 0.1
 _OTHER_MASK = 0.02  # the least relative error that other random numbers cause
 _BEYOND_FLIPS = 0.5  # the most that flipped choices cause in half precision
 
@@ -44,6 +45,10 @@ class _JudgedError:
     @property
     def exceeds(self) -> bool:
         return self.local.relative > self.allowed
+
+    @property
+    def is_half(self) -> bool:
+        return roundoff(self.pair.of(self.side).declared) > _FULL_PRECISION
 
     @property
     def site(self) -> object:
@@ -97,7 +102,8 @@ class PrecisionCheck:
                 return f"{off}. {self._excuse(judged) or 'That may follow from an earlier flipped choice.'}"
             if judged.local.relative > judged.usual:
                 return f"{off}. That is several times the other run's error, yet too little to call it a fault."
-            if judged.local.relative > _BLIND and judged.pair.phase == "forward":
+            blind = _BLIND_IN_HALF if judged.is_half else _BLIND
+            if judged.local.relative > blind and judged.pair.phase == "forward":
                 cause = "Its kernel draws other random numbers" if judged.local.drew else "The other run is as far off"
                 return f"{off}. {cause}, so a wrong kernel would not stand out."
         for number, paired in enumerate(self._rounds):
@@ -152,9 +158,8 @@ class PrecisionCheck:
             return None
         at_site = [other for other in self._judged if other.site == judged.site and other.position >= judged.position]
         outcomes = Counter(other.exceeds for other in at_site)
-        is_half = roundoff(judged.pair.of(judged.side).declared) > _FULL_PRECISION
         is_steady = outcomes[True] > max(1, outcomes[False])
-        if is_steady and not (is_half and local.relative < _BEYOND_FLIPS):
+        if is_steady and not (judged.is_half and local.relative < _BEYOND_FLIPS):
             return None
         return "Rounding may have flipped a choice there, as of a ReLU or a top-k."
 

@@ -81,6 +81,14 @@ HARMLESS = {
             for weight in model.parameters():
                 weight.data -= 0.1 * weight.grad
     """,
+    "a gradient penalty": """
+        model = net(act=nn.Tanh())
+        def loss(x, y):
+            for part in x.requires_grad_().chunk(2):
+                (slope,) = torch.autograd.grad(model(part).sum(), part, create_graph=True)
+            return slope.square().mean() + F.cross_entropy(model(x), y)
+        train(model, loss=loss)
+    """,
     "checkpointed ReLUs and dropout in bfloat16": """
         from torch.utils.checkpoint import checkpoint
         model = net(act=nn.ReLU(), mid=nn.Linear(32, 32), act2=nn.ReLU(), drop=nn.Dropout(0.2)).bfloat16()
@@ -132,6 +140,7 @@ def test_it_is_rounding(verify, change):
     found = verify(HARMLESS[change])
     assert (found.judgement, found.kind, found.first, found.trials) == ("rounding", None, None, 6)
     assert found.rounding.smallest_fault < 2e-5
+    assert found.rounding.smallest_kernel_fault < (2e-5 if found.rounding.candidate_format == "float32" else 0.05)
 
 
 @pytest.mark.slow

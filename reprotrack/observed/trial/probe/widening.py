@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from reprotrack.observed.patching import behind_wrappers
 from reprotrack.observed.torch.compat import WideningNames, operator_schema
 from reprotrack.observed.torch.digester import dtype_name
 from reprotrack.observed.trial.operator_calls import AtenCall, tensors_in
@@ -93,7 +94,8 @@ class Widening:
 
     def _call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For the ways into and out of a tensor that involve no operator."""
-        result = function(*args, **kwargs)
+        # torch hands over `autograd.grad` by its name, so as the recorder's wrapper, which has seen this call already.
+        result = behind_wrappers(function)(*args, **kwargs)
         name = getattr(function, "__name__", "")
         if name not in (*_FROM_PYTHON, *_TO_PYTHON, "__deepcopy__"):
             return result
