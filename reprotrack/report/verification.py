@@ -42,7 +42,7 @@ def verification_rows(verification: Verification) -> Iterator[tuple[str, list[st
 def in_brief(verification: Verification) -> str:
     """What follows the judgement where there is room for one line."""
     if fault := verification.first:
-        what = f"the {fault.side} loses precision" if fault.side else "other mathematics"
+        what = f"the {fault.side} loses precision" if verification.kind == "precision" else "other mathematics"
         return f"{what} from {fault_place(fault)} ({fault.relative_error:.1e} relative)"
     if rounding := verification.rounding:
         return f"checked in {steps_text(verification)}; {_sensitivity(rounding)}"
@@ -98,7 +98,7 @@ def _size_lines(fault: FirstFault, wide: str | None) -> Iterator[str]:
     if fault.relative_error == float("inf"):
         yield "one side has NaN, infinity or a mask where the other has a number"
     elif fault.side:
-        yield f"the {fault.side} is {fault.relative_error:.1e} relative from its {wide} result; {explained}"
+        yield f"the {fault.side} is {fault.relative_error:.1e} relative from its {wide} rerun; {explained}"
     else:
         yield f"{fault.relative_error:.1e} relative in {wide}; {explained}"
     if fault.factor is not None:

@@ -36,7 +36,7 @@ class FirstFault:
     site: str
     relative_error: float  # in the L2 norm
     rounding_explains: float  # the relative error that rounding could have caused there
-    side: Side | None = None  # the run that loses precision
+    side: Side | None = None  # the run that loses precision, or whose record this machine does not repeat
     factor: float | None = None  # the candidate's values are this many times the baseline's
     factor_of: str | None = None  # which values, in words
     inside: str | None = None  # for an argument, the module whose code computed it

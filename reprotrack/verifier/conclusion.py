@@ -10,7 +10,7 @@ from statistics import median
 from reprotrack.observed.trial.probe.log import BY_HAND, TF32, roundoff
 from reprotrack.report.wording import count, place_text, run_refs
 from reprotrack.results.comparison import Comparison, Side
-from reprotrack.results.verification import FaultKind, FirstFault, Rounding, Verification
+from reprotrack.results.verification import FirstFault, Rounding, Verification
 from reprotrack.schema.record import Record
 from reprotrack.text import first_few
 from reprotrack.verifier.faults import describe_fault
@@ -61,7 +61,7 @@ class VerificationWriter:
         if excess := self._first_fault():
             folders = {side: self._records[side].info.cwd for side in SIDES}
             fault = describe_fault(excess, evidence, folders)
-            summary = self._fault_summary(excess.kind, fault, excess)
+            summary = self._fault_summary(fault, excess)
             return replace(answer, judgement="beyond_rounding", summary=summary, kind=excess.kind, first=fault)
         try:
             self._raise_doubts(last_step, steps_given=steps_given)
@@ -87,19 +87,18 @@ class VerificationWriter:
         faults = [evidence.mathematics.fault(), evidence.precision.fault(), *of_records]
         return min(filter(None, faults), key=lambda excess: excess.position, default=None)
 
-    def _fault_summary(self, kind: FaultKind, fault: FirstFault, excess: Excess) -> str:
+    def _fault_summary(self, fault: FirstFault, excess: Excess) -> str:
         wide = self._evidence.wide
-        if kind == "mathematics" and fault.phase in ("init", "input"):
+        if fault.side is None and fault.phase in ("init", "input"):
             what = "weights" if fault.phase == "init" else "inputs"
             return f"The runs have different {what}: in {wide}, where rounding vanishes, the difference stays."
-        if kind == "mathematics":
+        if fault.side is None:
             return f"The runs compute different mathematics: in {wide}, where rounding vanishes, the difference stays."
-        assert fault.side
         check = next(check for check in self._evidence.records if check.side == fault.side)
         if check.fault() == excess:
             changed = first_few(check.changed(kernels=False) + check.changed(kernels=True), 3)
             return (
-                f"The {fault.side}'s record is further from its {wide} rerun here than rounding explains. "
+                f"This machine computes something else than the {fault.side}'s record holds, beyond rounding. "
                 f"It was made with another {changed}."
             )
         return (

@@ -22,7 +22,7 @@ def describe_fault(excess: Excess, evidence: RerunChecks, folders: dict[Side, st
     """`folders` are the runs' working folders."""
     paired = evidence.rounds[excess.position.round]
     pair = excess.pair_in(evidence.rounds)
-    factor, factor_of_what = _factor(excess, evidence) if excess.kind == "mathematics" else (None, None)
+    factor, factor_of_what = _factor(excess, evidence) if excess.side is None else (None, None)
     named = pair.of(excess.side or "candidate")
     return FirstFault(
         step=paired.step,

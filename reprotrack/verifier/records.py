@@ -13,6 +13,7 @@ from reprotrack.diff.measure import measure
 from reprotrack.observed.trial.probe.log import BY_HAND, Probed, roundoff, value_key
 from reprotrack.report.wording import place_text
 from reprotrack.results.comparison import Measurement, Side
+from reprotrack.results.verification import FaultKind
 from reprotrack.schema.record import Record
 from reprotrack.schema.trace_format import SIDE
 from reprotrack.verifier.findings import Excess, PairPosition
@@ -92,10 +93,11 @@ class RecordCheck:
             return None
         if any(value.drew for value in self._logs.followed.values() if value.key == first.id[1]):
             return None
+        kind: FaultKind = "mathematics" if self.changed(kernels=False) else "precision"
         for number, paired in enumerate(self._rounds):
             for place, pair in enumerate(paired.pairs):
                 if first.id in map(id_of, pair.of(self.side).parts):
-                    return Excess("precision", PairPosition(number, place), first.error, first.allowed, self.side)
+                    return Excess(kind, PairPosition(number, place), first.error, first.allowed, self.side)
         return None
 
     def doubt(self) -> str | None:

@@ -1,6 +1,8 @@
 """verify as users start it: in fresh processes, behind the shield, with a store."""
 
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -134,3 +136,43 @@ def test_two_ranks_against_one_process():
     record("b", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py")
     found = reprotrack_json("verify", "a", "b", "--yes", code=0)
     assert (found["judgement"], found["steps_checked"], found["notes"]) == ("rounding", 2, [])
+
+
+def install_layers(version, formula):
+    """In place, so that the version before cannot be rerun."""
+    shutil.rmtree("site-packages", ignore_errors=True)
+    write("site-packages/layers/__init__.py", f"def product(x, w):\n    return {formula}\n")
+    write(f"site-packages/layers-{version}.dist-info/METADATA", f"Name: layers\nVersion: {version}\n")
+    write(f"site-packages/layers-{version}.dist-info/RECORD", "layers/__init__.py,,\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "formula", "judgement", "words"),
+    [
+        ("float32", "x.flip(1) @ w.flip(0)", "rounding", "the baseline was made with another package.layers"),
+        ("float32", "x @ w * 1.0001", "beyond_rounding", "It was made with another package.layers"),
+        ("bfloat16", "x[:, :9] @ w[:9] + x[:, 9:] @ w[9:]", "undecided", "its record alone would show no fault below"),
+    ],
+)
+def test_a_run_whose_library_is_gone_is_judged_by_its_record(dtype, formula, judgement, words):
+    write(
+        "train.py",
+        f"""
+        import layers, torch
+        torch.manual_seed(0)
+        class Layer(torch.nn.Linear):
+            def forward(self, x):
+                return layers.product(x, self.weight.T)
+        with torch.no_grad():
+            torch.nn.Sequential(Layer(64, 32), torch.nn.Tanh()).to(torch.{dtype})(torch.randn(16, 64).to(torch.{dtype}))
+        """,
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(Path("site-packages").absolute()), os.environ.get("PYTHONPATH", "")])}
+    install_layers("1.0", "x @ w")
+    record("a", "train.py", env=env)
+    install_layers("2.0", formula)
+    record("b", "train.py", env=env)
+    found = api.verify("a", "b", yes=True)
+    assert (found.judgement, words in repr(found)) == (judgement, True), found
+    assert found.first is None or (found.kind, found.first["site"]) == ("mathematics", "0")
