@@ -61,11 +61,12 @@ def steps_text(verification: Verification) -> str:
     first, checked = verification.first_step_checked, verification.steps_checked
     if verification.calls_checked:
         return f"the first {count(verification.calls_checked, 'call')} of the model; later ones were not checked"
-    if checked >= verification.steps:
-        return f"the whole run ({count(checked, 'step')})"
+    if verification.checked_to_the_end:
+        return f"step {first} to the end" if first else f"the whole run ({count(checked, 'step')})"
     steps = f"step {first}" if checked == 1 else f"steps {first} to {first + checked - 1}"
-    later = "; later ones were not checked (--steps N checks more)" if first + checked < verification.steps else ""
-    return f"{steps} of {verification.steps:,}{later}"
+    if first + checked < verification.steps:
+        return f"{steps} of {verification.steps:,}; later ones were not checked (--steps N checks more)"
+    return f"{steps}; what follows was not checked"
 
 
 def _rounding_lines(rounding: Rounding, wide: str | None) -> Iterator[str]:

@@ -70,6 +70,7 @@ class Verification:
     first_step_checked: int = 0
     calls_checked: int | None = None  # of the outermost modules, if the only step was too long to check whole
     steps: int = 0  # that both runs have
+    checked_to_the_end: bool = False  # of both scripts, with what they save last
     wide_dtype: str | None = None  # None if nothing was rerun
     rounding: Rounding | None = None
     notes: tuple[str, ...] = ()

@@ -53,7 +53,8 @@ class VerificationWriter:
             blank,
             first_step_checked=rounds[0].step,
             steps_checked=last_step - rounds[0].step + 1,
-            steps=max(blank.steps, last_step + 1) if not self._ends_with_the_runs() else last_step + 1,
+            steps=max(blank.steps, last_step + 1),
+            checked_to_the_end=self._ends_with_the_runs() and self._lengths_agree(),
             calls_checked=evidence.calls,
             wide_dtype=evidence.wide,
             notes=tuple(self._notes()),
@@ -149,12 +150,16 @@ class VerificationWriter:
                 f"{agreed}, but their learning rates have parted by step {parting}.",
                 f"reprotrack verify {self._names} --steps {steps}",
             )
-        ours, theirs = (self._length_in_rounds(side) for side in SIDES)
-        if ours is not None and theirs is not None and ours != theirs:
+        if not self._lengths_agree():
+            ours, theirs = (self._length_in_rounds(side) or 0 for side in SIDES)
             raise Undecided(
                 f"{agreed}, but the baseline updates its weights {count(ours, 'time')} and the candidate {theirs:,}.",
                 f"reprotrack verify {self._names} --steps {last_step + 1}   (judges the start alone)",
             )
+
+    def _lengths_agree(self) -> bool:
+        lengths = {self._length_in_rounds(side) for side in SIDES}
+        return len(lengths) == 1 or None in lengths
 
     def _length_in_rounds(self, side: Side) -> int | None:
         first = self._evidence.rounds[0].rounds[side]

@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from reprotrack.results.comparison import Side
+from reprotrack.text import first_few
 from reprotrack.verifier.findings import Excess, PairPosition, place_of
 from reprotrack.verifier.pairing import Pair, PairedRound
 from reprotrack.verifier.reruns import SIDES, SideLogs
@@ -83,7 +84,7 @@ class MathematicsCheck:
         return [judged.pair for judged in self._all() if judged.differs and judged.pair.phase != "argument"]
 
     def smallest_fault(self) -> float:
-        """At a typical output, in the last round or in the first, whichever is the coarser."""
+        """At a typical output, in the round where that is largest."""
         limits = [
             [judged.limit for judged in of_round if judged.pair.phase in ("forward", "loss", "watch", "saved")]
             for of_round in self._judged
@@ -117,8 +118,9 @@ class MathematicsCheck:
     def _is_result(self, judged: JudgedDistance) -> bool:
         value, number = judged.pair.first, judged.position.round
         if value.phase in ("parameter", "buffer", "final"):
-            names = [value.name, value.name.partition(".")[2]]  # a final value's begins with its model's class
-            return self._unlike_at_start.isdisjoint(names)
+            # A final value's name begins with its model's class.
+            name = value.name.partition(".")[2] if value.phase == "final" else value.name
+            return name not in self._unlike_at_start
         if value.phase in ("watch", "saved"):
             return True
         if value.phase == "forward" and not value.inner and value.no_grad:
@@ -158,6 +160,13 @@ class MathematicsCheck:
             return (
                 f"In step {paired.step}, {label} gives {ours[label]:,} values in the baseline and {theirs[label]:,} in "
                 "the candidate. Check that both work on the same samples, with the same padding."
+            )
+        unsaved, only_saved = (
+            [one.label for one in paired.alone[side] if one.first.phase == "saved"] for side in SIDES
+        )
+        if unsaved and not only_saved and any(pair.phase == "saved" for pair in paired.pairs):
+            return (
+                f"Both runs save tensors in step {paired.step}, but the candidate leaves out {first_few(unsaved, 3)}."
             )
         if not self._weights_correspond(number):
             if len(self._rounds) > 1 and _show_one_function(_outputs(of_round)):

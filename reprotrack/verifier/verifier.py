@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from reprotrack.observed.trial.probe.log import Probed, roundoff
 from reprotrack.results.comparison import Side
+from reprotrack.schema.selection import Selection
+from reprotrack.schema.sites import RESULT_PHASES, Site
 from reprotrack.verifier.findings import Undecided
 from reprotrack.verifier.mathematics import MathematicsCheck
 from reprotrack.verifier.pairing import Pair, PairedRound, pair_round
@@ -44,6 +46,8 @@ def gather_evidence(
     """
     wide = _run_exact(reruns, window, wide)
     logs = {side: reruns[side].logs for side in SIDES}
+    for side in SIDES:
+        _drop_ignored(logs[side], reruns[side].record.selection)
     rounds, calls = _pair_rounds(logs, renames, wide)
     for side in SIDES:
         reruns[side].run_native(_values_to_follow(rounds, side, None))
@@ -75,6 +79,15 @@ def _run_exact(reruns: Mapping[Side, SideReruns], window: Window, wide: str) -> 
 def _dtypes_of(reruns: SideReruns) -> str:
     fact = reruns.record.facts.get("observed.dtype")
     return (fact and fact.value) or ""
+
+
+def _drop_ignored(logs: SideLogs, selection: Selection) -> None:
+    def counts(value: Probed) -> bool:
+        site = Site(value.phase, value.name, value.path, added=True, file=value.file)
+        return value.phase not in RESULT_PHASES or selection.counts(site)
+
+    for log in logs.exact:
+        log.values = list(filter(counts, log.values))
 
 
 def _pair_rounds(

@@ -52,7 +52,9 @@ def verify_records(
     answer = Verification("undecided", "", *names, steps=comparison.steps_compared)
     if comparison.verdict == "identical":
         summary = "Every digest is equal, so not even rounding differs."
-        return replace(answer, judgement="identical", summary=summary, steps_checked=comparison.steps_compared)
+        return replace(
+            answer, judgement="identical", summary=summary, steps_checked=answer.steps, checked_to_the_end=True
+        )
     try:
         _check_can_be_rerun(comparison, records)
     except Undecided as doubt:

@@ -27,6 +27,7 @@ from reprotrack.report.plain import jsonable
 from reprotrack.report.verification import verification_text
 from reprotrack.results.trial import Budget
 from reprotrack.schema.record import open_record
+from reprotrack.schema.selection import Selection
 from reprotrack.verifier.verify import verify_records
 
 
@@ -61,9 +62,11 @@ def record(name, arguments):
     return open_record(launch.folder)
 
 
-def answer(folder, baseline, candidate, steps=None, renames=None):
+def answer(folder, baseline, candidate, steps=None, renames=None, ignore=()):
     os.chdir(folder)
-    records = record("a", baseline), record("b", candidate)
+    records = [
+        run.judged_by(Selection(ignored=tuple(ignore))) for run in (record("a", baseline), record("b", candidate))
+    ]
     found = verify_records(*records, confirm=lambda proposal: True, budget=Budget(steps=steps), renames=renames)
     return {**jsonable(found), "text": verification_text(found)}
 

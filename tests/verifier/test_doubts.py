@@ -46,6 +46,11 @@ DOUBTS = {
         with torch.no_grad():
             Model(16, 8)(torch.randn(4, 16))
     """,
+    "but the candidate leaves out out.pt (norm.running_mean)": """
+        model = net(norm=nn.BatchNorm1d(32))
+        train(model)
+        torch.save(dict(model.named_parameters()) if B else model.state_dict(), "out.pt")
+    """,
     "holds no numbers that a rerun can check": """
         reprotrack.watch("label", "cat" if B else "dog")
         train(net())

@@ -182,3 +182,16 @@ def test_a_long_inference_says_how_many_calls_were_checked(verify):
                 model(torch.randn(2, 16))
     """)
     assert (found.judgement, found.calls_checked) == ("rounding", 512)
+
+
+@pytest.mark.slow
+def test_a_saved_value_that_is_known_to_vary_can_be_left_out(verify):
+    found = verify(
+        """
+        import time
+        train(net())
+        torch.save({"timings": torch.tensor([time.time() % 1, 1.0])}, "out.pt")
+        """,
+        ignore=["timings"],
+    )
+    assert (found.judgement, found.checked_to_the_end) == ("rounding", True)

@@ -37,7 +37,7 @@ class Widening:
     ) -> None:
         """Raises MissingName.
 
-        `on_call` hears of each operator before it runs, and `on_export` of computed values that go to Python or numpy.
+        `on_call` hears of each operator before it runs, and `on_export` of values that go to Python or numpy.
         """
         self.unwidened: dict[str, None] = {}  # in words
         self.coarsest_unwidened = ""
@@ -102,10 +102,12 @@ class Widening:
         shadows = self.shadows
         tensor = args[0] if name in _TO_PYTHON else result
         with self._names.undisturbed():
-            if not shadows.is_narrow(tensor) or self._names.is_wrapper(tensor) or not shadows.is_plain(tensor):
+            if not isinstance(tensor, self._torch.Tensor) or self._names.is_wrapper(tensor):
                 return result
-            if name in _TO_PYTHON and shadows.has_shadow(tensor) and tensor.numel() > 1:
+            if name in _TO_PYTHON and shadows.is_plain(tensor) and tensor.numel() > 1:
                 self._on_export(tensor)
+            if not (shadows.is_narrow(tensor) and shadows.is_plain(tensor)):
+                return result
             if name == "tolist":
                 return shadows.read(tensor.data).tolist()
             if name == "__deepcopy__" and shadows.has_shadow(args[0]):
