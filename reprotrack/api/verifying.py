@@ -54,6 +54,7 @@ def verify(
     yes: bool = False,
     steps: int | None = None,
     map: Mapping[str, str] | None = None,
+    result: str | Iterable[str] = (),
     ignore: str | Iterable[str] = (),
     max_seconds: float = Budget.seconds,
 ) -> Verification:
@@ -66,7 +67,7 @@ def verify(
     if not (isinstance(max_seconds, int | float) and max_seconds > 0):
         raise ReprotrackError(f"{max_seconds!r} s is no budget. Give a number above 0.", "bad-option")
     renames = checked_renames(map)
-    selection = checked_selection((), ignore)
+    selection = checked_selection(result, ignore)
     old, new = open_run(baseline).judged_by(selection), open_run(candidate).judged_by(selection)
     confirm = partial(confirm_by_argument, yes=yes)
     budget = Budget(seconds=max_seconds, steps=steps)

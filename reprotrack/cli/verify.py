@@ -10,7 +10,7 @@ import click
 from reprotrack.api.comparing import checked_selection
 from reprotrack.api.verifying import checked_renames
 from reprotrack.cli import reruns
-from reprotrack.cli.output import answer, answer_json, ignore_option, json_option, tell
+from reprotrack.cli.output import answer, answer_json, ignore_option, json_option, result_option, tell
 from reprotrack.launch.signals import termination_as_interrupt
 from reprotrack.publish.verifying import verify_and_store
 from reprotrack.report.html import comparison_page
@@ -42,6 +42,7 @@ def _split_renames(context: click.Context, parameter: click.Parameter, values: t
     metavar="OLD=NEW",
     help="The baseline's module or weight OLD is the candidate's NEW.",
 )
+@result_option
 @ignore_option
 @reruns.seconds_option
 @reruns.html_option
@@ -52,6 +53,7 @@ def command(
     yes: bool,
     steps: int | None,
     renames: dict[str, str],
+    results: tuple[str, ...],
     ignored: tuple[str, ...],
     max_seconds: float,
     html: Path | None,
@@ -61,7 +63,7 @@ def command(
 
     Exit codes: 0 identical or rounding, 1 beyond rounding, 2 bad usage or input, 3 undecided.
     """
-    selection = checked_selection((), ignored)
+    selection = checked_selection(results, ignored)
     renames = checked_renames(renames)
     old = resolve(baseline, tell=tell).judged_by(selection)
     new = resolve(candidate, tell=tell).judged_by(selection)

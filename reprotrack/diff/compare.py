@@ -18,7 +18,7 @@ from reprotrack.diff.replicas import replica_mismatch
 from reprotrack.diff.resume import not_restored, resume_offset
 from reprotrack.diff.spread import spread
 from reprotrack.diff.verdict import judge
-from reprotrack.diff.written_files import differing_files
+from reprotrack.diff.written_files import differing_files, result_doubts
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.results.comparison import (
     Comparison,
@@ -63,6 +63,7 @@ def compare_records(
         steps_compared=max((len(traces.computed_steps) for traces in pairs if traces.key != SIDE), default=0),
         covered=covered(pairs, scanned),
         files=differing_files(list(scanned.files)),
+        result_doubt=next(result_doubts(baseline, candidate, list(scanned.files)), None),
         gaps=scanned.gaps,
         replicas=tuple(_replica_mismatches(baseline, candidate)),
         tolerance=tolerance,

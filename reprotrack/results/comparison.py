@@ -248,6 +248,7 @@ class Comparison:
     blind_spots: tuple[str, ...] = ()  # what could differ without a fact showing it; empty unless a digest differs
     covered: Covered = Covered()
     files: tuple[WrittenFile, ...] = ()
+    result_doubt: str | None = None  # why a file that the user has made count could not be compared
     gaps: tuple[Gap, ...] = ()
     replicas: tuple[ReplicaMismatch, ...] = ()
     resume: Resume | None = None

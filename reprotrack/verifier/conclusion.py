@@ -119,6 +119,7 @@ class VerificationWriter:
         self._check_first_divergence(last_step)
         if not steps_given:
             self._check_later_steps(last_step)
+        self._check_result_files()
 
     def _check_first_divergence(self, last_step: int) -> None:
         first = self._comparison.first_divergence
@@ -155,6 +156,17 @@ class VerificationWriter:
             raise Undecided(
                 f"{agreed}, but the baseline updates its weights {count(ours, 'time')} and the candidate {theirs:,}.",
                 f"reprotrack verify {self._names} --steps {last_step + 1}   (judges the start alone)",
+            )
+
+    def _check_result_files(self) -> None:
+        """A file's bytes cannot tell rounding from a bug, so one that counts must be equal."""
+        agreed = "The tensors that were checked differ by rounding only"
+        if doubt := self._comparison.result_doubt:
+            raise Undecided(f"{agreed}, but {doubt}.")
+        if name := next((file.candidate for file in self._comparison.files if file.is_result), None):
+            raise Undecided(
+                f"{agreed}, but the result {name} differs, and its bytes cannot tell rounding from a bug.",
+                "pass its numbers to reprotrack.watch, and do not name the file as a result",
             )
 
     def _lengths_agree(self) -> bool:

@@ -114,6 +114,22 @@ def test_an_audit_that_accepts_rounding_still_fails_on_a_real_change():
 
 
 @pytest.mark.slow
+def test_a_file_that_is_named_as_a_result_is_never_accepted_as_rounding():
+    write("train.py", SCRIPT + 'open("same.txt", "w").write("same")')
+    job = "{name: job, command: python train.py, accept: rounding, explain: false, results: written.txt}"
+    write("suite.yaml", f"jobs: [{job}]")
+    reprotrack("audit", "suite.yaml", "--bless", env={"SETTING": "plain"})
+    (job,) = reprotrack_json("audit", "suite.yaml", env={"SETTING": "flipped"}, code=1)["jobs"]
+    assert (job["verdict"], job["verification"]["judgement"]) == ("diverged", "undecided")
+    assert "the result written.txt differs" in job["verification"]["summary"]
+
+    record("a", "train.py", env={"SETTING": "plain"})
+    record("b", "train.py", env={"SETTING": "flipped"})
+    assert api.verify("a", "b", yes=True, result="same.txt").judgement == "rounding"
+    assert 'matches "absent.txt"' in reprotrack("verify", "a", "b", "--yes", "--result", "absent.txt", code=3).stdout
+
+
+@pytest.mark.slow
 def test_two_ranks_against_one_process():
     write(
         "train.py",
