@@ -108,7 +108,7 @@ def test_list_shows_the_jobs_and_runs_nothing():
     assert reprotrack("audit", "suite.yaml", "--list").stdout == (
         "suite: 1 job, through joblib\na   (1 repeat, no timeout, ulp 2)\n    python train.py 'x=a b'\n"
     )
-    job = {"name": "a", "command": "python train.py 'x=a b'", "repeats": 1, "timeout": None}
+    job = {"name": "a", "command": "python train.py 'x=a b'", "repeats": 1, "timeout": None, "accept": "identical"}
     assert reprotrack_json("audit", "suite.yaml", "--list", code=0) == {
         "format": 1,
         "suite": "suite",

@@ -54,7 +54,8 @@ def test_in_a_terminal_it_asks_first(pair, reply, code):
     assert (done.returncode, "Run it?" in done.stderr, "trial 1" in done.stderr) == (code, True, reply == "y")
     if reply:
         lines = done.stdout.splitlines()
-        assert (lines[0], lines[-1]) == ("CONFIRMED  a → b", "Fix       export SCALE=1")
+        assert (lines[0], lines[-2]) == ("CONFIRMED  a → b", "Fix       export SCALE=1")
+        assert lines[-1].startswith("Next      reprotrack verify a b")
 
 
 def test_identical_runs_need_no_trial_and_no_consent():
