@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """Every recording walks the heap, which by now holds all that any test imports. Frozen objects are passed over."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
