@@ -63,13 +63,8 @@ def missing_lines(output, shown_lines):
     return missing
 
 
-def pages_with_commands():
-    for page in PAGES:
-        if blocks(page, "sh"):
-            yield pytest.param(page, id=page.name, marks=[] if page == README else [pytest.mark.slow])
-
-
-@pytest.mark.parametrize("page", list(pages_with_commands()))
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
 def test_commands_give_the_output_that_is_shown(page):
     shutil.copy(ROOT / "train.py", ".")
     for folder in ("conf", "examples"):

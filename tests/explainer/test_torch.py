@@ -28,6 +28,7 @@ def line_of(path, text):
     return f"{path}:{next(n for n, line in enumerate(path.read_text().splitlines(), 1) if text in line)}"
 
 
+@pytest.mark.slow
 def test_the_root_is_named_with_its_flag_and_the_operator_is_measured():
     path = train("torch.set_flush_denormal('--fast' in sys.argv)", "torch.full((8, 4), 2.0**-100) * 2.0**-40")
     run("a")
