@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -10,18 +11,22 @@ import numpy as np
 from reprotrack.diff.pairing import (
     NO_ENTRIES,
     Pairing,
+    StepBatch,
     StepPair,
+    is_paired_by_digests,
     pair_outlines,
     pair_unordered,
     same_hashed_sites,
     skip_extra_calls,
 )
-from reprotrack.diff.steps import IdentityNumbers, Outline, Step, StepReader
+from reprotrack.diff.steps import IdentityNumbers, Outline, Step, StepReader, Steps
 from reprotrack.errors import DamagedRecord
 from reprotrack.schema.record import Record, in_common_format
 from reprotrack.schema.run import SWAPPED, UNORDERED
 from reprotrack.schema.sites import Site
 from reprotrack.schema.trace_format import ENDS_STEP, SIDE
+
+_DIGESTS_A_WINDOW = 1 << 16  # this bounds the memory that measuring takes
 
 
 class TracePair:
@@ -113,10 +118,49 @@ class TracePair:
             self._last = self._align(number)
         return self._last
 
+    def windows(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """Cuts ascending steps into stretches that are not too large, and that begin in one segment of each trace.
+
+        So a stretch can be measured in any order, without reading a segment again for each of its steps.
+        """
+        marks = [np.cumsum(self.baseline.trace.steps["sites"][numbers]) // _DIGESTS_A_WINDOW]
+        for trace, own in (self.baseline.trace, numbers), (self.candidate.trace, numbers - self.offset):
+            marks.append(trace.segments.numbers(trace.first_positions(own)))
+        if len(numbers):
+            yield from np.split(numbers, np.flatnonzero(np.diff(marks).any(0)) + 1)
+
+    def batches(self, window: np.ndarray) -> list[StepBatch]:
+        """Each of these steps is in one of them, paired as `step` would. They are in order of their first steps."""
+        baseline, candidate = self.baseline.trace, self.candidate.trace
+        edges = self.offset, self.end - 1  # `_align` has rules for them
+
+        def kind(number: int) -> Hashable:
+            return number if number in edges else (baseline.layouts(number), candidate.layouts(number - self.offset))
+
+        def pairing(number: int) -> Hashable:
+            return tuple(places.tobytes() for places in self.step(number).pairing)
+
+        batches: list[StepBatch] = []
+        for alike in _grouped(window.tolist(), kind):
+            if len(alike) > 1 and is_paired_by_digests(self.step(alike[0])):
+                batches += map(self._batch, _grouped(alike, pairing))
+            else:
+                batches.append(self._batch(alike))
+        return sorted(batches, key=lambda batch: batch.baseline.numbers[0])
+
+    def _batch(self, numbers: list[int]) -> StepBatch:
+        first = self.step(numbers[0])
+        if len(numbers) == 1:
+            return first.alone
+        baseline = Steps(self.baseline.trace, np.array(numbers), first.baseline.outline)
+        candidate = Steps(self.candidate.trace, baseline.numbers - self.offset, first.candidate.outline)
+        self._check_hashes(baseline, candidate)
+        return StepBatch(baseline, candidate, first.pairing)
+
     def _align(self, number: int) -> StepPair:
         baseline = self.baseline[number]
         candidate = self.candidate[number - self.offset]
-        self._check_hashes(baseline, candidate)
+        self._check_hashes(baseline.alone, candidate.alone)
         step = StepPair(baseline, candidate, self._pair_outlines(baseline.outline, candidate.outline))
         all_paired = len(step.pairing.in_baseline) == len(baseline.outline) == len(candidate.outline)
         if not all_paired and len(step.differing):
@@ -131,15 +175,17 @@ class TracePair:
             step = _without_gaps_of_a_restart(step)
         return step
 
-    def _check_hashes(self, baseline: Step, candidate: Step) -> None:
+    def _check_hashes(self, baseline: Steps, candidate: Steps) -> None:
         """Hashes decide which steps are opened at all, so one that contradicts its digests spoils the whole record."""
         if self.mixed_formats:  # a view's steps may be parts of those that were hashed
             return
-        equal = self._same_sites(baseline.outline, candidate.outline) and np.array_equal(
-            baseline.digests[baseline.outline.hashed], candidate.digests[candidate.outline.hashed]
-        )
-        if equal != (baseline.hash == candidate.hash):
-            problem = f"the hash of step {baseline.number} is not that of its digests"
+        equal = np.zeros(len(baseline.numbers), bool)
+        if self._same_sites(baseline.outline, candidate.outline):
+            ours, theirs = (side.digests.compress(side.outline.hashed, 1) for side in (baseline, candidate))
+            equal = (ours == theirs).all(1)
+        ours, theirs = (side.trace.steps["hash"][side.numbers] for side in (baseline, candidate))
+        for number in baseline.numbers[equal != (ours == theirs)]:
+            problem = f"the hash of step {number} is not that of its digests"
             raise DamagedRecord(f"{baseline.trace.path} or {candidate.trace.path}", problem)
 
     def _one_stopped_training(self, baseline: Step, candidate: Step) -> bool:
@@ -168,6 +214,13 @@ def trace_pairs(baseline: Record, candidate: Record, offset: int = 0) -> list[Tr
     if baseline.side and candidate.side and not offset and ends_alike(baseline, candidate, 0):
         pairs.append(TracePair(baseline, candidate, SIDE))
     return pairs
+
+
+def _grouped(numbers: list[int], key: Callable[[int], Hashable]) -> Iterable[list[int]]:
+    groups = defaultdict(list)
+    for number in numbers:
+        groups[key(number)].append(number)
+    return groups.values()
 
 
 def _initial_weights_alone(step: StepPair) -> StepPair:

@@ -11,6 +11,7 @@ import numpy as np
 
 from reprotrack.diff.pairing import StepPair
 from reprotrack.numerics.difference import Tolerance
+from reprotrack.numerics.l2 import UNKNOWN
 
 # An estimate is under a third of the true error about twice in 10^8.
 MARGIN = 3
@@ -35,11 +36,10 @@ def passes_by_sums(step: StepPair, tolerance: Tolerance) -> np.ndarray:
     It only saves time: a long run has millions of such pairs, too many to measure one by one.
     """
     in_baseline, in_candidate = step.pairing.in_baseline[step.differing], step.pairing.in_candidate[step.differing]
-    errors = np.full(len(step.baseline.outline), np.inf)
-    for group in step.group_errors:
-        errors[group.places] = group.error.error
+    summed = step.alone.summed_errors.take((0, step.differing))
+    errors = np.where(summed.source == UNKNOWN, np.inf, summed.error)
     rounding = step.baseline.outline.slots["rounding"][in_baseline]
     of_one_dtype = rounding == step.candidate.outline.slots["rounding"][in_candidate]
-    allowed = allowed_error(tolerance, rounding, step.baseline.sums.norms[in_baseline])
+    allowed = allowed_error(tolerance, rounding, step.baseline.alone.sums.norms[0, in_baseline])
     is_kept = step.baseline.trace.segments.have_bytes(step.baseline.first_position + in_baseline)
-    return (MARGIN * errors[in_baseline] < allowed) & of_one_dtype & ~is_kept
+    return (MARGIN * errors < allowed) & of_one_dtype & ~is_kept

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from reprotrack.diff.align import TracePair, trace_pairs
-from reprotrack.diff.measure import joint_error, known_values, size_at
-from reprotrack.diff.pairing import StepPair
-from reprotrack.diff.steps import StepReader
-from reprotrack.numerics.ulp import distances, narrowed, to_float64
+from reprotrack.diff.sizes import BatchSizes, known_losses, or_none
+from reprotrack.diff.steps import StepReader, Steps
+from reprotrack.numerics.l2 import SKETCH, UNKNOWN, norms
+from reprotrack.numerics.ulp import distances, narrowed
 from reprotrack.results.comparison import GrowthPoint
 from reprotrack.schema.record import Record
 from reprotrack.schema.sketch_block import LOSS_DTYPES
 from reprotrack.schema.trace_format import HAS_LOSS
 
-_OUTPUTS_A_STEP = 4
+_KINDS = {"output_error": ("forward",), "gradient_error": ("gradient",), "weight_error": ("parameter", "buffer")}
+_MEASURED_ALONE = 16  # more tensors of a kind than this are measured together, by the sums of their sketches
+_OUTPUTS_A_STEP = 4  # its distance is the largest among the first few outputs that differ
 
 
 class Growth:
@@ -42,33 +45,31 @@ class Growth:
         ulps[~known] = 0
         return ulps, known
 
-    def points(self, start: int, stop: int) -> Iterator[GrowthPoint]:
-        """Steps with equal hashes are not opened."""
-        baselines, candidates = self._traces.summaries(start, stop)
-        for number, is_equal in enumerate((baselines["hash"] == candidates["hash"]).tolist(), start):
-            point = self._with_losses(number)
-            if not is_equal:
-                point = _with_errors(point, self._traces.step(number))
-            yield point
+    def points(self, numbers: np.ndarray) -> Iterator[GrowthPoint]:
+        """For ascending steps. It measures a window of them at a time."""
+        for window in self._traces.windows(numbers):
+            points = [point for batch in self._traces.batches(window) for point in self.points_of(BatchSizes(batch))]
+            yield from sorted(points, key=lambda point: point.step)
 
-    def _with_losses(self, number: int) -> GrowthPoint:
-        baseline, baseline_losses = _loss(self._traces.baseline, number)
-        candidate, candidate_losses = _loss(self._traces.candidate, number - self._traces.offset)
-        ulps, known = self._ulps(np.array([baseline], float), np.array([candidate], float))
-        return GrowthPoint(
-            step=number,
-            differs=False,
-            baseline_loss=baseline,
-            candidate_loss=candidate,
-            baseline_losses=baseline_losses,
-            candidate_losses=candidate_losses,
-            loss_ulp=int(ulps[0]) if known[0] else None,
-            differing_sites=0,
-            max_ulp=0,
-            output_error=0.0,
-            gradient_error=0.0,
-            weight_error=0.0,
-        )
+    def points_of(self, sizes: BatchSizes) -> list[GrowthPoint]:
+        batch = sizes.batch
+        baseline, baseline_losses = _losses(batch.baseline)
+        candidate, candidate_losses = _losses(batch.candidate)
+        ours, theirs = (side.trace.steps["hash"][side.numbers] for side in (batch.baseline, batch.candidate))
+        is_equal = ours == theirs
+        differing_sites = np.where(is_equal, 0, (batch.unequal & batch.judged).sum(1))
+        fields = {
+            "step": batch.baseline.numbers.tolist(),
+            "differs": (differing_sites > 0).tolist(),
+            "baseline_loss": baseline,
+            "candidate_loss": candidate,
+            "baseline_losses": baseline_losses,
+            "candidate_losses": candidate_losses,
+            "loss_ulp": or_none(*self._ulps(np.array(baseline, float), np.array(candidate, float))),
+            "differing_sites": differing_sites.tolist(),
+            **_errors(sizes, is_equal),
+        }
+        return list(map(GrowthPoint, *(fields[field.name] for field in dataclasses.fields(GrowthPoint))))
 
     def _shared_loss_dtype(self) -> str | None:
         self._baseline_dtype = self._baseline_dtype or _loss_dtype(self._traces.baseline)
@@ -91,23 +92,19 @@ def step_growth(baseline: Record, candidate: Record) -> Iterator[GrowthPoint]:
     for trace in (traces.baseline.trace, traces.candidate.trace):
         if not trace.ended:
             end = min(end, trace.whole_steps)
-    yield from Growth(traces).points(0, end)
+    yield from Growth(traces).points(np.arange(end))
 
 
-def _loss(reader: StepReader, number: int) -> tuple[float | None, int]:
-    """A step's loss, and of how many it is the sum. That sum is what its gradients are of."""
-    places = np.flatnonzero(reader.outline(number).slots["single_loss"]).tolist()
-    if len(places) < 2:
-        summary = reader.trace.steps[number]
-        return (float(summary["loss"]), 1) if summary["flags"] & HAS_LOSS else (None, 0)
-    step = reader[number]
-    total = 0.0
-    for entry in map(step.entry, places):
-        values = known_values(step, entry)
-        if values is None:  # format 1 holds only the first
-            return None, len(places)
-        total += float(to_float64(values, entry.form.dtype)[0])
-    return total, len(places)
+def _losses(steps: Steps) -> tuple[list[float | None], list[int]]:
+    """Each step's loss, and of how many it is the sum. That sum is what its gradients are of."""
+    count = int(steps.outline.slots["single_loss"].sum())
+    if count < 2:
+        summaries = steps.trace.steps[steps.numbers]
+        has_loss = summaries["flags"] & HAS_LOSS != 0
+        return or_none(summaries["loss"], has_loss), has_loss.astype(int).tolist()
+    values, known = known_losses(steps)  # format 1 holds only the first
+    with np.errstate(all="ignore"):
+        return or_none(values.cumsum(1)[:, -1], np.all(known, axis=1)), [count] * len(values)
 
 
 def _loss_dtype(reader: StepReader) -> str | None:
@@ -122,31 +119,42 @@ def _loss_dtype(reader: StepReader) -> str | None:
     return form.dtype
 
 
-def _with_errors(point: GrowthPoint, step: StepPair) -> GrowthPoint:
-    is_detail = step.baseline.outline.slots["detail"][step.pairing.in_baseline]
+def _errors(sizes: BatchSizes, is_equal: np.ndarray) -> dict[str, list[Any]]:
+    """By the fields of GrowthPoint. All are 0 in a step with equal hashes."""
+    batch = sizes.batch
+    is_detail = batch.baseline.outline.slots["detail"][batch.pairing.in_baseline]
+    unequal = batch.unequal & ~is_equal[:, None]
+    kinds = {}
+    wanted, first_outputs = np.zeros((2, *unequal.shape), bool)
+    for name, phases in _KINDS.items():
+        pairs = batch.in_phase(*phases)
+        kinds[name] = pairs = pairs[~is_detail[pairs]]  # those that every step has
+        wanted[:, pairs] = unequal[:, pairs] & (unequal[:, pairs].sum(1, keepdims=True) <= _MEASURED_ALONE)
+    outputs = kinds["output_error"]
+    first_outputs[:, outputs] = unequal[:, outputs] & (unequal[:, outputs].cumsum(1) <= _OUTPUTS_A_STEP)
+    sizes.measure(l2=wanted, ulp=first_outputs)
 
-    def in_every_step(*phases: str) -> np.ndarray:
-        pairs = step.in_phase(*phases)
-        return pairs[~is_detail[pairs]]
-
-    outputs = in_every_step("forward")
-    return replace(
-        point,
-        differs=len(step.differing) > 0,
-        differing_sites=len(step.differing),
-        max_ulp=_output_ulp(step, outputs),
-        output_error=joint_error(step, outputs),
-        gradient_error=joint_error(step, in_every_step("gradient")),
-        weight_error=joint_error(step, in_every_step("parameter", "buffer")),
-    )
+    with_ulp = first_outputs & sizes.has_ulp
+    max_ulp = (sizes.max_ulp * with_ulp).max(1, initial=0)
+    has_ulp = with_ulp.any(1) | (~first_outputs.any(1) & (len(outputs) > 0))
+    fields = {"max_ulp": or_none(max_ulp, has_ulp | is_equal)}
+    for name, pairs in kinds.items():
+        errors, known = _joint_errors(sizes, pairs, unequal[:, pairs], wanted[:, pairs])
+        fields[name] = or_none(errors, (known & (len(pairs) > 0)) | is_equal)
+    return fields
 
 
-def _output_ulp(step: StepPair, outputs: np.ndarray) -> int | None:
-    """The largest distance among the first few of these that differ and were kept."""
-    if not len(outputs):
-        return None
-    differing = outputs[step.unequal[outputs]]
-    if not len(differing):
-        return 0
-    ulps = (size_at(step, pair).max_ulp for pair in differing[:_OUTPUTS_A_STEP].tolist())
-    return max((ulp for ulp in ulps if ulp is not None), default=None)
+@np.errstate(all="ignore")
+def _joint_errors(
+    sizes: BatchSizes, pairs: np.ndarray, unequal: np.ndarray, measured: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's relative error over the differing pairs of whole phases, as one tensor, and whether it is known."""
+    errors = sizes.l2.take(np.s_[:, pairs])
+    by_sums = (unequal & ~(measured & (errors.source >= SKETCH))).any(1)
+    if by_sums.any():
+        errors.put(by_sums, sizes.batch.summed_errors.take(np.ix_(by_sums, pairs)))
+    shares = np.sqrt(errors.tensors)  # the members of a group all have its error, which counts once
+    error, norm = (norms(np.where(unequal, each / shares, 0)) for each in (errors.error, errors.norm))
+    relative = np.where(norm != 0, error / norm, np.where(error != 0, np.inf, 0))
+    is_spoiled = np.isnan(error)
+    return np.where(is_spoiled, np.nan, relative), is_spoiled | ~(unequal & (errors.source == UNKNOWN)).any(1)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from reprotrack.diff.align import TracePair
-from reprotrack.diff.measure import measure
 from reprotrack.diff.pairing import StepPair
+from reprotrack.diff.sizes import BatchSizes
 from reprotrack.results.comparison import Divergence, LayerError, LayerErrors
 from reprotrack.schema.trace_format import DETAILED
 
@@ -40,13 +40,18 @@ def _first_measurable(traces: TracePair, steps: Iterable[int]) -> LayerErrors | 
 
 def _in_step(step: StepPair) -> LayerErrors | None:
     """None unless most of the differing tensors have an error of their own."""
+    pairs = _layer_pairs(step)
+    wanted = np.zeros_like(step.alone.unequal)
+    wanted[0, pairs] = step.unequal[pairs]
+    sizes = BatchSizes(step.alone)
+    sizes.measure(l2=wanted, ulp=np.zeros_like(wanted))
     layers = []
     unmeasured = 0
-    for pair in _layer_pairs(step):
-        at = step.locate(step.entries(pair)[0])
+    for pair, error in zip(pairs, sizes.l2.take((0, pairs)).listed(), strict=True):
+        at = step.locate(step.baseline.entry(step.pairing.in_baseline[pair]))
         if not step.unequal[pair]:
             layers.append(LayerError(at.phase, at.label, 0.0))
-        elif (error := measure(step, pair).l2) and error.source != "phase":
+        elif error and error.source != "phase":
             layers.append(LayerError(at.phase, at.label, error.relative))
         else:
             unmeasured += 1

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reprotrack.diff.sketch_sums import GroupError, group_errors
-from reprotrack.diff.steps import Outline, Step
-from reprotrack.numerics.difference import L2Error
+from reprotrack.diff.sketch_sums import group_errors
+from reprotrack.diff.steps import Outline, Step, Steps
+from reprotrack.numerics.l2 import SKETCH, L2Errors
 from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import NEVER_CALLED, Site
 from reprotrack.schema.trace import Entry
@@ -40,12 +40,51 @@ class Pairing(NamedTuple):
     extra_candidate: np.ndarray = NO_ENTRIES
 
 
-class SiteSize(NamedTuple):
-    """What charts need of a Measurement."""
+@dataclass(frozen=True, eq=False)
+class StepBatch:
+    """Steps of two runs that have one outline in each, and one pairing. Its arrays are [step, pair], or [pair]."""
 
-    max_ulp: int | None
-    l2: L2Error | None
-    has_values: bool
+    baseline: Steps
+    candidate: Steps
+    pairing: Pairing
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        """Whether each pair counts for the verdict."""
+        return np.logical_and(*self._slots("judged"))
+
+    @cached_property
+    def unequal(self) -> np.ndarray:
+        """Whether the two digests of each pair differ."""
+        in_baseline, in_candidate = self.pairing[:2]
+        return self.baseline.digests.take(in_baseline, 1) != self.candidate.digests.take(in_candidate, 1)
+
+    @cached_property
+    def comparable(self) -> np.ndarray:
+        """Whether both hold numbers, in one shape."""
+        return np.equal(*self._slots("shape")) & np.logical_and(*self._slots("measurable"))
+
+    @cached_property
+    def summed_errors(self) -> L2Errors:
+        """What the sums of sketches say of each differing pair."""
+        in_baseline, in_candidate = self.pairing[:2]
+        ours, theirs = self.baseline.sums, self.candidate.sums
+        partners = np.full(len(self.baseline.outline), -1)
+        partners[in_baseline] = np.where(np.equal(*self._slots("shape")), in_candidate, -1)
+        unequal = np.zeros(self.baseline.digests.shape, bool)
+        unequal[:, in_baseline] = self.unequal
+        errors = group_errors(ours, theirs, partners, unequal).take(np.s_[:, in_baseline])
+        left_out = np.isnan(ours.norms[:, in_baseline] + theirs.norms[:, in_candidate])
+        errors.put(left_out, L2Errors.filled(1, SKETCH, np.nan))
+        return errors
+
+    def in_phase(self, *phases: str) -> np.ndarray:
+        """The pairs in these phases."""
+        return np.flatnonzero(self.baseline.outline.in_phase(*phases)[self.pairing.in_baseline])
+
+    def _slots(self, field: str) -> tuple[np.ndarray, np.ndarray]:
+        in_baseline, in_candidate = self.pairing[:2]
+        return self.baseline.outline.slots[field][in_baseline], self.candidate.outline.slots[field][in_candidate]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,48 +101,28 @@ class StepPair:
         return self.baseline.number
 
     @cached_property
-    def judged(self) -> np.ndarray:
-        """Whether each pair counts for the verdict."""
-        in_baseline, in_candidate = self.pairing[:2]
-        return self.baseline.outline.judged[in_baseline] & self.candidate.outline.judged[in_candidate]
+    def alone(self) -> StepBatch:
+        return StepBatch(self.baseline.alone, self.candidate.alone, self.pairing)
 
-    @cached_property
+    @property
+    def judged(self) -> np.ndarray:
+        return self.alone.judged
+
+    @property
     def unequal(self) -> np.ndarray:
-        """Whether the two digests of each pair differ."""
-        return self.baseline.digests[self.pairing.in_baseline] != self.candidate.digests[self.pairing.in_candidate]
+        return self.alone.unequal[0]
 
     @cached_property
     def differing(self) -> np.ndarray:
         """The pairs that are divergences, in the order the baseline computed them."""
         return np.flatnonzero(self.judged & self.unequal)
 
-    @cached_property
-    def group_errors(self) -> list[GroupError]:
-        in_baseline, in_candidate = self.pairing[:2]
-        shapes = self.baseline.outline.slots["shape"], self.candidate.outline.slots["shape"]
-        partners = np.full(len(self.baseline.outline), -1)
-        partners[in_baseline] = np.where(shapes[0][in_baseline] == shapes[1][in_candidate], in_candidate, -1)
-        unequal = np.zeros(len(partners), bool)
-        unequal[in_baseline] = self.unequal
-        return group_errors(self.baseline.sums, self.candidate.sums, partners, unequal)
-
-    @cached_property
-    def summed_errors(self) -> dict[int, L2Error]:
-        """The error of each differing entry's group, by its place in the baseline's step."""
-        return {place: group.error for group in self.group_errors for place in group.places.tolist()}
-
-    @cached_property
-    def sizes(self) -> dict[int, SiteSize]:
-        """By pair, as far as they were measured."""
-        return {}
-
     @property
     def detailed(self) -> bool:
         return self.baseline.has_flag(DETAILED) and self.candidate.has_flag(DETAILED)
 
     def in_phase(self, *phases: str) -> np.ndarray:
-        """The pairs in these phases."""
-        return np.flatnonzero(self.baseline.outline.in_phase(*phases)[self.pairing.in_baseline])
+        return self.alone.in_phase(*phases)
 
     def entries(self, pair: int) -> tuple[Entry, Entry]:
         pairing = self.pairing
@@ -144,6 +163,15 @@ def _unpaired(outline: Outline, paired: np.ndarray) -> np.ndarray:
 
 def same_hashed_sites(baseline: Outline, candidate: Outline) -> bool:
     return np.array_equal(baseline.identities[baseline.hashed], candidate.identities[candidate.hashed])
+
+
+def is_paired_by_digests(step: StepPair) -> bool:
+    """Whether `skip_extra_calls` or `pair_unordered` may pair another step with these outlines in another way."""
+    if _unordered(step.baseline).any() or _unordered(step.candidate).any():
+        return True
+    baseline, candidate = step.baseline.outline, step.candidate.outline
+    paired = baseline.identities[step.pairing.in_baseline]
+    return len(paired) > 0 and bool(_called_unevenly(baseline, candidate)[paired].any())
 
 
 def skip_extra_calls(step: StepPair) -> StepPair:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from reprotrack.numerics.difference import L2Error
-from reprotrack.numerics.l2 import projected_error
+from reprotrack.numerics.l2 import PHASE, SKETCH, L2Errors, norms, projected_errors
 from reprotrack.schema import sketch_block
 from reprotrack.schema.sketch_block import INTEGER_BYTES, PROJECTIONS, BlockLayout, Group
 from reprotrack.schema.trace import Trace
@@ -19,79 +16,82 @@ _SUM = np.dtype([("exponent", "<i2"), ("integers", "u1", (PROJECTIONS, INTEGER_B
 
 @dataclass
 class _GroupSum:
-    members: list[int] = field(default_factory=list)  # their places in the step
-    projections: np.ndarray = field(default_factory=lambda: np.zeros(PROJECTIONS))
-    resolution: float = 0.0  # they were rounded to about this
+    members: list[int]  # their places in a step
+    projections: np.ndarray  # [step, projection]
+    resolution: np.ndarray  # of each step; they were rounded to about this
+    is_whole: np.ndarray  # whether each step has the blocks of all the rows that the members are in
 
 
 class StepSums:
-    """What the blocks of one step's rows hold. A record of format 1 has none."""
+    """What the blocks hold of steps that have the same layouts. A record of format 1 has none."""
 
-    def __init__(self, trace: Trace, number: int) -> None:
-        self.losses: dict[int, float] = {}  # by their places in the step
-        self.norms = np.zeros(trace.steps["sites"][number])  # of the groups' members; NaN for one that is left out
+    def __init__(self, trace: Trace, numbers: np.ndarray) -> None:
+        shape = len(numbers), trace.steps["sites"][numbers[0]]  # [step, place]
+        self.losses = np.zeros(shape)
+        self.has_loss = np.zeros(shape, bool)
+        self.norms = np.zeros(shape)  # of the groups' members; NaN for one that is left out
         self.groups: dict[Group, _GroupSum] = {}
-        lacking: set[Group] = set()
-        for first, layout, block in trace.sketch_blocks(number):
-            if block:
-                with np.errstate(all="ignore"):
-                    self._add_block(first, layout, block)
-            else:
-                lacking.update(layout.groups)
-        self.groups = {group: found for group, found in self.groups.items() if group not in lacking}
+        for first, layout, blocks, has_block in trace.sketch_blocks(numbers):
+            with np.errstate(all="ignore"):
+                self._add_blocks(first, layout, blocks, has_block)
 
-    def _add_block(self, first: int, layout: BlockLayout, block: bytes) -> None:
-        losses = np.frombuffer(block, "<f8", len(layout.losses)).tolist()
-        self.losses.update((first + place, loss) for place, loss in zip(layout.losses, losses, strict=True))
-        sums = np.frombuffer(block, _SUM, len(layout.groups), layout.sums_at)
-        words = np.zeros((len(sums), PROJECTIONS, 8), "u1")
+    def _add_blocks(self, first: int, layout: BlockLayout, blocks: np.ndarray, has_block: np.ndarray) -> None:
+        losses = first + np.array(layout.losses, int)
+        self.losses[:, losses] = blocks[:, : layout.sums_at].view("<f8")
+        self.has_loss[:, losses] = has_block[:, None]
+        if not layout.groups:
+            return
+        sums = blocks[:, layout.sums_at : layout.norms_at].view(_SUM)
+        words = np.zeros((*sums.shape, PROJECTIONS, 8), "u1")
         words[..., -INTEGER_BYTES:] = sums["integers"]
         integers = words.view("<i8")[..., 0] >> 8 * (8 - INTEGER_BYTES)
         exponents = sums["exponent"].astype(int)
         units = np.ldexp(1.0, exponents - sketch_block.SUM_BITS)
+        projections = integers * units[..., None]
+        resolutions = np.where(integers.any(2), units, 0)  # otherwise the exponent says nothing
 
-        codes = np.frombuffer(block, "u1", len(layout.members), layout.norms_at)
-        sizes = np.array([len(places) for places in layout.groups.values()], int)
-        norms = np.exp2(np.repeat(exponents, sizes) - codes / sketch_block.STEPS_AN_OCTAVE)
-        norms[codes == sketch_block.NEGLIGIBLE] = 0
-        norms[codes == sketch_block.LEFT_OUT] = np.nan
-        self.norms[first + np.array(layout.members, int)] = norms
+        codes = blocks[:, layout.norms_at : layout.norms_at + len(layout.members)]
+        sizes = [len(places) for places in layout.groups.values()]
+        found = np.exp2(np.repeat(exponents, sizes, 1) - codes / sketch_block.STEPS_AN_OCTAVE)
+        found[(codes == sketch_block.NEGLIGIBLE) | ~has_block[:, None]] = 0
+        found[codes == sketch_block.LEFT_OUT] = np.nan
+        self.norms[:, first + np.array(layout.members)] = found
 
-        for (group, places), row, unit in zip(layout.groups.items(), integers, units.tolist(), strict=True):
-            found = self.groups.setdefault(group, _GroupSum())
-            found.members += [first + place for place in places]
-            found.projections += row * unit
-            if row.any():  # otherwise the exponent says nothing
-                found.resolution = math.hypot(found.resolution, unit)
-
-
-class GroupError(NamedTuple):
-    """The error of a group's differing members, taken as one tensor. Equal members add nothing to it."""
-
-    places: np.ndarray  # of those members, in the baseline's step
-    error: L2Error
+        for number, (group, places) in enumerate(layout.groups.items()):
+            members = [first + place for place in places]
+            if earlier := self.groups.get(group):
+                earlier.members += members
+                earlier.projections += projections[:, number]
+                earlier.resolution = np.hypot(earlier.resolution, resolutions[:, number])
+                earlier.is_whole = earlier.is_whole & has_block
+            else:
+                self.groups[group] = _GroupSum(members, projections[:, number], resolutions[:, number], has_block)
 
 
-def group_errors(
-    baseline: StepSums, candidate: StepSums, partners: np.ndarray, unequal: np.ndarray
-) -> list[GroupError]:
-    """For the groups that have the same members in both runs, in the same order.
+def group_errors(baseline: StepSums, candidate: StepSums, partners: np.ndarray, unequal: np.ndarray) -> L2Errors:
+    """Gives each differing entry the error of its group's differing members, taken as one tensor.
 
-    Both arrays have an item for each entry of the baseline's step. `partners` has the place of the candidate's entry
-    that is paired with it and has its shape, or -1.
+    A group has one where its members are the same in both runs, in the same order. `unequal` and the result are [step,
+    place in the baseline's step]. For each such place, `partners` has that of the candidate's entry that is paired with
+    it and has its shape, or -1.
     """
-    errors = []
+    errors = L2Errors.filled(unequal.shape)
     for group, ours in baseline.groups.items():
         theirs = candidate.groups.get(group)
         members = np.array(ours.members)
         if theirs is None or not np.array_equal(partners[members], theirs.members):
             continue
-        left_out = np.isnan(baseline.norms[members])
-        places = members[unequal[members] & ~left_out]
-        if len(places) and np.array_equal(left_out, np.isnan(candidate.norms[theirs.members])):
-            norm = math.hypot(*baseline.norms[places].tolist())
-            error = projected_error(ours.projections, theirs.projections, norm, max(ours.resolution, theirs.resolution))
-            if len(places) > 1:
-                error = replace(error, source="phase", tensors=len(places))
-            errors.append(GroupError(places, error))
+        member_norms = baseline.norms[:, members]
+        left_out = np.isnan(member_norms)
+        are_alike = ours.is_whole & theirs.is_whole & (left_out == np.isnan(candidate.norms[:, theirs.members])).all(1)
+        counted = unequal[:, members] & ~left_out & are_alike[:, None]
+        if not counted.any():
+            continue
+        norm = norms(np.where(counted, member_norms, 0))
+        resolution = np.maximum(ours.resolution, theirs.resolution)
+        found = projected_errors(ours.projections, theirs.projections, norm, resolution)
+        tensors = counted.sum(1)
+        found = found._replace(source=np.where(tensors > 1, PHASE, SKETCH), tensors=tensors)
+        steps, places = np.nonzero(counted)
+        errors.put((steps, members[places]), found.take(steps))
     return errors

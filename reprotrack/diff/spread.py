@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
-from reprotrack.diff.measure import size_at, summed_error
-from reprotrack.diff.pairing import StepPair
+from reprotrack.diff.sizes import BatchSizes, or_none
 from reprotrack.diff.steps import Outline
 from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
 
@@ -41,11 +42,15 @@ def spread(traces: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[
     columns = []
     points: list[GrowthPoint] = []
     measurements_left = _MEASUREMENTS
-    for number in steps:
-        column = _column(traces.step(number), rows, min(measurements_left, _SITES))
-        columns.append(column)
-        measurements_left -= column.measured
-        points += growth.points(number, number + 1)
+    for window in traces.windows(np.array(steps)):
+        drafts = []
+        for sizes in map(BatchSizes, traces.batches(window)):
+            drafts += _drafts(sizes, rows, min(measurements_left, _SITES))
+            points += growth.points_of(sizes)
+        for draft in sorted(drafts, key=lambda draft: draft.sizes.batch.baseline.numbers[draft.line]):
+            column = _column(draft, min(measurements_left, _SITES))
+            columns.append(column)
+            measurements_left -= column.measured
 
     sites = list(rows.numbers)
     shown = _chosen_rows(sites, first)
@@ -55,7 +60,7 @@ def spread(traces: TracePair, first: Divergence | None) -> tuple[SiteMap, tuple[
         cells=tuple(tuple(column.cell(row) for column in columns) for row in shown),
         sites_left_out=len(sites) - len(shown),
     )
-    return site_map, tuple(points)
+    return site_map, tuple(sorted(points, key=lambda point: point.step))
 
 
 class _MapRows:
@@ -92,28 +97,49 @@ class _MapColumn:
         return _CELLS[self.states[row]]
 
 
-def _column(step: StepPair, rows: _MapRows, measurements: int) -> _MapColumn:
-    """A row takes the worst state of its entries, and the size of the first that differs."""
-    baseline_rows = rows.of_entries(step.baseline.outline)
-    candidate_rows = rows.of_entries(step.candidate.outline)
-    pair_rows = baseline_rows[step.pairing.in_baseline]
-    states = np.full(len(rows.numbers), _ABSENT, np.int8)
-    states[pair_rows[step.judged]] = _EQUAL
-    states[baseline_rows[step.pairing.only_baseline]] = _ONE_SIDED
-    states[candidate_rows[step.pairing.only_candidate]] = _ONE_SIDED
-    differing_rows, first_in_row = np.unique(pair_rows[step.differing], return_index=True)
-    states[differing_rows] = _DIFFERS
+class _Draft(NamedTuple):
+    """A column before it is known how many measurements the earlier steps leave for it."""
 
-    sized = {}
-    measured = 0
-    for number, pair in enumerate(np.sort(step.differing[first_in_row]).tolist()):
-        if number < measurements:
-            site = size_at(step, pair)
-            measured += site.has_values
-            sized[int(pair_rows[pair])] = Cell("differs", site.max_ulp, site.l2)
-        elif error := summed_error(step, pair):
-            sized[int(pair_rows[pair])] = Cell("differs", None, error)
-    return _MapColumn(states, sized, measured)
+    sizes: BatchSizes
+    line: int  # of its step, in the batch's arrays
+    states: np.ndarray
+    pairs: np.ndarray  # the first that differs in each row, ascending
+    rows: np.ndarray  # of those pairs
+
+
+def _drafts(sizes: BatchSizes, rows: _MapRows, measurements: int) -> list[_Draft]:
+    """A row takes the worst state of its entries, and the size of the first that differs."""
+    batch = sizes.batch
+    baseline_rows = rows.of_entries(batch.baseline.outline)
+    candidate_rows = rows.of_entries(batch.candidate.outline)
+    pair_rows = baseline_rows[batch.pairing.in_baseline]
+    states = np.full((len(batch.unequal), len(rows.numbers)), _ABSENT, np.int8)
+    states[:, pair_rows[batch.judged]] = _EQUAL
+    states[:, baseline_rows[batch.pairing.only_baseline]] = _ONE_SIDED
+    states[:, candidate_rows[batch.pairing.only_candidate]] = _ONE_SIDED
+
+    drafts = []
+    wanted = np.zeros_like(batch.unequal)
+    for line, differing in enumerate(map(np.flatnonzero, batch.unequal & batch.judged)):
+        _, first_in_row = np.unique(pair_rows[differing], return_index=True)
+        pairs = np.sort(differing[first_in_row])
+        states[line, pair_rows[pairs]] = _DIFFERS
+        wanted[line, pairs[:measurements]] = True
+        drafts.append(_Draft(sizes, line, states[line], pairs, pair_rows[pairs]))
+    sizes.measure(l2=wanted, ulp=wanted)
+    return drafts
+
+
+def _column(draft: _Draft, measurements: int) -> _MapColumn:
+    """Past so many, a row has only the error of its phase."""
+    sizes = draft.sizes
+    measured = draft.line, draft.pairs[:measurements]
+    ulps = or_none(sizes.max_ulp[measured], sizes.has_ulp[measured])
+    errors = sizes.l2.take(measured).listed()
+    if len(draft.pairs) > measurements:
+        errors += sizes.batch.summed_errors.take((draft.line, draft.pairs[measurements:])).listed()
+    sized = {row: Cell("differs", ulp, error) for row, ulp, error in zip_longest(draft.rows.tolist(), ulps, errors)}
+    return _MapColumn(draft.states, sized, int(sizes.has_values[measured].sum()))
 
 
 def _chosen_steps(traces: TracePair, shared: range, growth: Growth, first: Divergence | None) -> list[int]:

@@ -15,10 +15,13 @@ from reprotrack.schema.sketch_block import is_single_loss
 from reprotrack.schema.trace import Entry, Trace
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
+_MAX_ELEMENTS = 1 << 62  # only a forged shape has more, and its sample's indices would overflow
 _SLOT = np.dtype(
     [
         *[("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")],
         ("single_loss", "?"),
+        ("measurable", "?"),  # its values are numbers
+        ("form", "i8"),  # a hash of it
         ("shape", "i8"),  # a hash of it, and of whether the values are complex
         ("rounding", "f4"),  # of the dtype
     ]
@@ -68,6 +71,20 @@ class Outline:
         return self.at(index)[0]
 
 
+class Steps:
+    """Steps of one trace that have the same outline."""
+
+    def __init__(self, trace: Trace, numbers: np.ndarray, outline: Outline) -> None:
+        self.trace = trace
+        self.numbers = numbers
+        self.outline = outline
+        self.digests, self.first_positions = trace.digests_of(numbers)  # the digests are [step, entry]
+
+    @cached_property
+    def sums(self) -> StepSums:
+        return StepSums(self.trace, self.numbers)
+
+
 class Step:
     """One step of one trace: an outline, and a digest for each of its entries."""
 
@@ -75,15 +92,9 @@ class Step:
         self.trace = trace
         self.number = number
         self.outline = outline
-        self.digests, self.first_position = trace.digests(number)
-
-    @property
-    def hash(self) -> int:
-        return int(self.trace.steps["hash"][self.number])
-
-    @cached_property
-    def sums(self) -> StepSums:
-        return StepSums(self.trace, self.number)
+        self.alone = Steps(trace, np.array([number]), outline)
+        self.digests: np.ndarray = self.alone.digests[0]
+        self.first_position = int(self.alone.first_positions[0])
 
     def has_flag(self, flag: int) -> bool:
         return bool(self.trace.steps["flags"][self.number] & flag)
@@ -151,6 +162,7 @@ class StepReader:
             judged = site.judged and (self._counts is None or self._counts(site))
             flags = judged, site.no_grad, site.detail, site.replicated, is_single_loss(site, form)
             dtype = DTYPES.get(form.dtype, DTYPES["uint8"])
+            measurable = form.dtype in DTYPES and form.numel < _MAX_ELEMENTS
             shape = hash((form.shape, dtype.components))
-            slots.append((number, _PHASE_NUMBERS[site.phase], *flags, shape, dtype.rounding))
+            slots.append((number, _PHASE_NUMBERS[site.phase], *flags, measurable, hash(form), shape, dtype.rounding))
         return np.array(slots, _SLOT)

@@ -77,7 +77,7 @@ def _judge_by_tolerance(pairs: list[TracePair], tolerance: Tolerance, doubt: str
             estimated += int(passed.sum())
             for pair in step.differing[~passed].tolist():
                 site = measure(step, pair, tolerance)
-                norm = float(step.baseline.sums.norms[step.pairing.in_baseline[pair]])
+                norm = float(step.baseline.alone.sums.norms[0, step.pairing.in_baseline[pair]])
                 if problem := tolerance_problem(site, tolerance, norm):
                     return Ruling("diverged", problem, site)
                 estimated += site.difference is None or site.sampled

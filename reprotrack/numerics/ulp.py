@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Union
+from typing import NamedTuple, Union
 
 import numpy as np
 
@@ -18,12 +18,13 @@ from reprotrack.numerics.dtypes import DTYPES, byte_values
 Buffer = Union[bytes, bytearray, memoryview, np.ndarray]
 
 _PIECE = 1 << 20  # values at a time, which bounds the float64 temporaries
+_TILE = 1 << 15  # values whose temporaries stay in the cache
 _POWERS_OF_TWO = np.uint64(1) << np.arange(64, dtype=np.uint64)
 _BINS = 65  # a distance has 0 to 64 bits
 _LARGEST_DISTANCE = (1 << 64) - 1
 
 
-def _bits_of(data: Buffer, dtype: str) -> np.ndarray:
+def bits_of(data: Buffer, dtype: str) -> np.ndarray:
     """The real components of native-order data, as a flat array of unsigned integers."""
     if not isinstance(data, np.ndarray):
         data = np.frombuffer(data, np.uint8)
@@ -32,10 +33,10 @@ def _bits_of(data: Buffer, dtype: str) -> np.ndarray:
 
 def to_float64(data: Buffer, dtype: str) -> np.ndarray:
     """A flat array, with two values for each complex element."""
-    return _widened(_bits_of(data, dtype), dtype)
+    return widened(bits_of(data, dtype), dtype)
 
 
-def _widened(bits: np.ndarray, dtype: str) -> np.ndarray:
+def widened(bits: np.ndarray, dtype: str) -> np.ndarray:
     spec = DTYPES[dtype]
     if spec.kind == "float" and spec.size == 1:
         return np.array(byte_values(spec))[bits]
@@ -43,11 +44,6 @@ def _widened(bits: np.ndarray, dtype: str) -> np.ndarray:
         if dtype == "bfloat16":
             return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
         return bits.view(f"{spec.kind}{8 * spec.size}").astype(np.float64)
-
-
-def float64_pieces(data: Buffer, dtype: str) -> Iterator[np.ndarray]:
-    bits = _bits_of(data, dtype)
-    return (_widened(bits[start : start + _PIECE], dtype) for start in range(0, len(bits), _PIECE))
 
 
 def narrowed(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -62,41 +58,74 @@ def holds_nan(data: Buffer, dtype: str) -> bool:
     """False for any dtype that is not a float of DTYPES."""
     if dtype not in DTYPES or DTYPES[dtype].kind != "float":
         return False
-    return any(np.isnan(piece).any() for piece in float64_pieces(data, dtype))
+    bits = bits_of(data, dtype)[None]
+    return any(np.isnan(widened(bits[tile], dtype)).any() for tile in tiles(bits))
 
 
-def _places(data: Buffer, dtype: str) -> np.ndarray:
-    """Each value's place among the sorted values of its dtype, as uint64. +0 and -0 share one."""
+def tiles(tensors: np.ndarray) -> Iterator[tuple[slice, slice]]:
+    """Cuts an array with a row for each tensor. Where a row is cut does not depend on the number of rows."""
+    count, width = tensors.shape
+    rows = max(1, _TILE // max(1, width))
+    for row in range(0, count, rows):
+        for column in range(0, width, _TILE):
+            yield slice(row, row + rows), slice(column, column + _TILE)
+
+
+def _places(bits: np.ndarray, dtype: str) -> np.ndarray:
+    """Each value's place among the sorted values of its dtype, as an integer of its size. +0 and -0 share one."""
     spec = DTYPES[dtype]
-    bits = _bits_of(data, dtype).astype(np.uint64)
-    sign = np.uint64(1 << (8 * spec.size - 1))
     if spec.kind == "uint" or spec.special == "unsigned":
         return bits
+    signed = bits.view(f"i{spec.size}")
     if spec.kind == "int":
-        return bits ^ sign
-    magnitude = bits & (sign - np.uint64(1))
-    return np.where(bits & sign, sign - magnitude, sign + magnitude)
+        return signed
+    sign = signed >> (8 * spec.size - 1)  # -1 or 0
+    magnitude = signed & ((1 << (8 * spec.size - 1)) - 1)
+    return (magnitude ^ sign) - sign
+
+
+def _distances(baseline: np.ndarray, candidate: np.ndarray, dtype: str) -> np.ndarray:
+    """From bits, and of their type: a difference that overflows the signed integers is right as an unsigned one."""
+    places = _places(baseline, dtype), _places(candidate, dtype)
+    return (np.maximum(*places) - np.minimum(*places)).view(baseline.dtype)
 
 
 def distances(baseline: Buffer, candidate: Buffer, dtype: str) -> np.ndarray:
     """Each pair's ULP distance, as uint64. It means nothing where either is NaN."""
-    places = _places(baseline, dtype), _places(candidate, dtype)
-    return np.maximum(*places) - np.minimum(*places)
+    return _distances(bits_of(baseline, dtype), bits_of(candidate, dtype), dtype).astype(np.uint64)
 
 
-def max_distance(baseline: Buffer, candidate: Buffer, dtype: str) -> int | None:
-    """The `max_ulp` of a `difference`, for less. None if no pair differs that has a distance."""
-    bits = _bits_of(baseline, dtype), _bits_of(candidate, dtype)
-    largest = []
-    for start in range(0, len(bits[0]), _PIECE):
-        ours, theirs = (side[start : start + _PIECE] for side in bits)
-        changed, values = ours != theirs, (_widened(ours, dtype), _widened(theirs, dtype))
-        finite = changed & np.isfinite(values[0]) & np.isfinite(values[1])
-        if finite.any():
-            largest.append(int(distances(ours, theirs, dtype)[finite].max()))
-        elif (changed & np.isnan(values[0]) & np.isnan(values[1])).any():
-            largest.append(0)
-    return max(largest, default=None)
+class _Changes(NamedTuple):
+    """Two tensors' values as float64, and what holds of each pair of them."""
+
+    baseline: np.ndarray
+    candidate: np.ndarray
+    changed: np.ndarray
+    finite: np.ndarray  # changed, and both are finite
+    both_nan: np.ndarray
+
+
+def _changes(baseline_bits: np.ndarray, candidate_bits: np.ndarray, dtype: str, candidate_dtype: str) -> _Changes:
+    baseline, candidate = widened(baseline_bits, dtype), widened(candidate_bits, candidate_dtype)
+    both_nan = np.isnan(baseline) & np.isnan(candidate)
+    changed = baseline_bits != candidate_bits if dtype == candidate_dtype else (baseline != candidate) & ~both_nan
+    return _Changes(baseline, candidate, changed, changed & np.isfinite(baseline) & np.isfinite(candidate), both_nan)
+
+
+def max_distances(
+    baseline: np.ndarray, candidate: np.ndarray, dtype: str, candidate_dtype: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row of bits: its largest distance, whether any pair differs that has one, and whether any differs."""
+    largest = np.zeros(len(baseline), np.uint64)
+    has_distance, differs = np.zeros((2, len(baseline)), bool)
+    for rows, columns in tiles(baseline):
+        bits = baseline[rows, columns], candidate[rows, columns]
+        found = _changes(*bits, dtype, candidate_dtype)
+        differs[rows] |= found.changed.any(1)
+        if dtype == candidate_dtype:
+            has_distance[rows] |= (found.finite | (found.changed & found.both_nan)).any(1)
+            largest[rows] = np.maximum(largest[rows], (_distances(*bits, dtype) * found.finite).max(1))
+    return largest, has_distance, differs
 
 
 def difference(
@@ -109,8 +138,8 @@ def difference(
 ) -> Difference:
     """Compares equally many values. Both dtypes must be in DTYPES."""
     candidate_dtype = candidate_dtype or dtype
-    baseline_bits = _bits_of(baseline, dtype)
-    candidate_bits = _bits_of(candidate, candidate_dtype)
+    baseline_bits = bits_of(baseline, dtype)
+    candidate_bits = bits_of(candidate, candidate_dtype)
     if len(baseline_bits) != len(candidate_bits):
         raise ValueError(f"cannot compare {len(baseline_bits)} values with {len(candidate_bits)}")
     tally = _DifferenceTally(dtype, candidate_dtype, tolerance)
@@ -132,11 +161,8 @@ class _DifferenceTally:
         self._histogram = np.zeros(_BINS, np.int64)
 
     def add(self, baseline_bits: np.ndarray, candidate_bits: np.ndarray) -> None:
-        baseline = to_float64(baseline_bits, self._baseline_dtype)
-        candidate = to_float64(candidate_bits, self._candidate_dtype)
-        both_nan = np.isnan(baseline) & np.isnan(candidate)
-        changed = baseline_bits != candidate_bits if self._same_dtype else (baseline != candidate) & ~both_nan
-        finite = changed & np.isfinite(baseline) & np.isfinite(candidate)
+        dtypes = self._baseline_dtype, self._candidate_dtype
+        baseline, candidate, changed, finite, both_nan = _changes(baseline_bits, candidate_bits, *dtypes)
         other_payloads = int((changed & both_nan).sum())  # they differ, by 0 ULP
 
         self._total += len(baseline)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.resume import restart_step
+from reprotrack.diff.sizes import or_none
 from reprotrack.publish.target_run import TargetRun
 from reprotrack.results.comparison import Comparison, GrowthPoint, LayerErrors
 from reprotrack.schema.record import Record, in_common_format, open_record
@@ -27,6 +29,7 @@ MARKED_CHANGES = 200  # steps at which a divergence begins or ends are logged to
 
 _HASH_BITS = 48  # a metric is a double, and the UI shows this many in full
 _CHARTED_PROGRAMS = 4  # a command that trains several times gets metrics for the first few
+_STEPS_AHEAD = 1000  # all of them are measured, after a step that was not expected to need it
 _POINTS_PER_BATCH = 5000  # the progress is noted after each full batch
 
 _Figure = tuple[str, float, int]  # a key, its value, and the step
@@ -172,6 +175,28 @@ def _can_be_measured(step: int, closed: list[Trace], growing: list[Trace]) -> bo
     return not all(_keeps_any(trace, step) for trace in closed)
 
 
+class _StepsAhead:
+    """Gives steps one by one, in order, and measures them many at a time.
+
+    Which steps are wanted depends on what the earlier ones show. So it measures those that are expected, and after any
+    other, all the possible ones for a while. Both arrays have an item for each step from `start` on.
+    """
+
+    def __init__(self, growth: Growth, start: int, possible: np.ndarray, expected: np.ndarray) -> None:
+        self._growth = growth
+        self._start = start
+        self._possible = possible
+        self._planned = possible & expected
+        self._points = growth.points(start + np.flatnonzero(self._planned))
+
+    def point(self, step: int) -> GrowthPoint:
+        index = step - self._start
+        if not self._planned[index]:
+            self._planned[index : index + _STEPS_AHEAD] = self._possible[index : index + _STEPS_AHEAD]
+            self._points = self._growth.points(step + np.flatnonzero(self._planned[index:]))
+        return next(point for point in self._points if point.step == step)
+
+
 class _TraceSeries:
     """`new_points` gives the points that it has not given before, in order of steps. The trace may grow in between."""
 
@@ -180,9 +205,8 @@ class _TraceSeries:
         self._suffix = "" if key == "0" else f"/{key}"
         self._next_step = 0
 
-    def _point(self, record: Record, key: str, value: float, step: int) -> Point:
-        timestamp = int((record.info.started + float(record.traces[self._key].steps["seconds"][step])) * 1000)
-        return Point(key + self._suffix, float(value), timestamp, step)
+    def _timestamps(self, record: Record) -> np.ndarray:
+        return ((record.info.started + record.traces[self._key].steps["seconds"]) * 1000).astype(np.int64)
 
 
 class OutputSeries(_TraceSeries):
@@ -202,10 +226,13 @@ class OutputSeries(_TraceSeries):
             last_with_loss = np.flatnonzero(rows["flags"] & HAS_LOSS)[-1:]
             last_steps = np.array([len(rows) - 1, *last_with_loss])
             wanted = np.union1d(wanted, last_steps[~is_sampled(last_steps)])
-        for step in wanted.tolist():
-            if rows["flags"][step] & HAS_LOSS:
-                yield self._point(record, self._loss_key, rows["loss"][step], step)
-            yield self._point(record, keys.STEP_HASH, int(rows["hash"][step]) >> (64 - _HASH_BITS), step)
+        loss_key, hash_key = self._loss_key + self._suffix, keys.STEP_HASH + self._suffix
+        summaries = rows[["flags", "loss", "hash"]][wanted].tolist()
+        timestamps = self._timestamps(record)[wanted].tolist()
+        for step, timestamp, (flags, loss, step_hash) in zip(wanted.tolist(), timestamps, summaries, strict=True):
+            if flags & HAS_LOSS:
+                yield Point(loss_key, loss, timestamp, step)
+            yield Point(hash_key, float(step_hash >> (64 - _HASH_BITS)), timestamp, step)
 
 
 class DistanceSeries(_TraceSeries):
@@ -234,11 +261,17 @@ class DistanceSeries(_TraceSeries):
             return
         if not final and record.traces[self._key] is not own:
             return  # read as format 1, a step is a part of one, and only some of its tensors may be on disk
+        timestamps = self._timestamps(record)
+        logged_keys = cache(self._logged_keys)
         for key, value, step in self._figures(baseline, record, final):
-            if self._is_first_baseline:
-                yield self._point(record, key, value, step)
-            if not key.startswith(keys.ERROR):
-                yield self._point(record, keys.metric_against(self._label, key), value, step)
+            for logged_key in logged_keys(key):
+                yield Point(logged_key, float(value), timestamps.item(step), step)
+
+    def _logged_keys(self, key: str) -> list[str]:
+        logged = [key] if self._is_first_baseline else []
+        if not key.startswith(keys.ERROR):
+            logged.append(keys.metric_against(self._label, key))
+        return [each + self._suffix for each in logged]
 
     def _figures(self, baseline: Record, record: Record, final: bool) -> Iterator[_Figure]:
         theirs, ours = baseline.traces[self._key], record.traces[self._key]
@@ -257,25 +290,28 @@ class DistanceSeries(_TraceSeries):
         sampled = is_sampled(np.arange(start, end))
         theirs, ours = traces.summaries(start, end)
         equal_hashes = ours["hash"] == theirs["hash"]
-        same_sites = ours["sites"] == theirs["sites"]
-        loss_ulps, has_loss = growth.loss_ulps(start, end)
-        for index, step in enumerate(range(start, end)):
+        # Between the samples of a lasting divergence, unequal hashes are proof enough.
+        may_be_skipped = (ours["sites"] == theirs["sites"]) & ~sampled
+        follows_unequal = np.concatenate(([self._differs], ~equal_hashes[:-1]))
+        unmeasured = ~equal_hashes & ~np.isin(np.arange(start, end), list(self.measured))
+        ahead = _StepsAhead(growth, start, unmeasured, expected=~(may_be_skipped & follows_unequal))
+        loss_ulps = or_none(*growth.loss_ulps(start, end))
+        columns = sampled.tolist(), equal_hashes.tolist(), may_be_skipped.tolist(), loss_ulps
+        for step, is_logged, is_equal, may_skip, loss_ulp in zip(range(start, end), *columns, strict=True):
             ulp: int | None
             measured: GrowthPoint | None = None
-            loss_ulp = int(loss_ulps[index]) if has_loss[index] else None
-            if equal_hashes[index]:
+            if is_equal:
                 differs, ulp = False, 0
-            elif self._differs and same_sites[index] and not sampled[index]:
-                # Between the samples of a lasting divergence, unequal hashes are proof enough.
+            elif self._differs and may_skip:
                 differs, ulp = True, None
             elif _can_be_measured(step, closed, growing):
-                measured = self.measured.get(step) or next(growth.points(step, step + 1))
+                measured = self.measured.get(step) or ahead.point(step)
                 differs, ulp, loss_ulp = measured.differs, measured.max_ulp, measured.loss_ulp
             else:
                 return
             self._next_step = step + 1
             is_marked = self._count_step(differs, max(ulp or 0, loss_ulp or 0))
-            if not sampled[index] and not is_marked:
+            if not is_logged and not is_marked:
                 continue
             if ulp is not None:
                 yield keys.ULP, ulp, step

@@ -17,7 +17,7 @@ from reprotrack.results.comparison import Comparison
 from reprotrack.results.explanation import Explanation
 from reprotrack.results.verification import Verification
 from reprotrack.schema.facts import Fact
-from reprotrack.schema.record import open_record
+from reprotrack.schema.record import open_traces
 from reprotrack.schema.unseal import read_run
 from reprotrack.store import keys
 from reprotrack.store.links import links_for
@@ -96,7 +96,7 @@ def _log_pair(comparison: Comparison, what: str, news: Answers | None = None) ->
         judged = store_comparison(target, comparison, news)
         metrics = MetricLogger(target)
         if not metrics.has_distances(comparison):
-            metrics.complete_distances(open_record(comparison.baseline.folder), open_record(target.folder), comparison)
+            metrics.complete_distances(open_traces(comparison.baseline.folder), open_traces(target.folder), comparison)
         target.update_receipt(judged=judged)
 
     return _with_run(Path(comparison.candidate.folder), what, write)

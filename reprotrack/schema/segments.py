@@ -25,13 +25,36 @@ class Segment(NamedTuple):
     checksum: str
 
 
-class _LoadedSegment(NamedTuple):
+class LoadedSegment(NamedTuple):
+    """Its methods take an array of positions in the trace."""
+
     number: int
     positions: np.ndarray  # of its tensors, ascending
     bounds: np.ndarray  # tensor n is data[bounds[n] : bounds[n + 1]]
     data: bytes
     sketch_positions: np.ndarray  # ascending
     sketches: bytes
+
+    def sizes(self, positions: np.ndarray) -> np.ndarray:
+        """How many bytes were kept at each."""
+        first, end = self.positions.searchsorted(positions), self.positions.searchsorted(positions, "right")
+        return self.bounds[np.minimum(end, first + 1)] - self.bounds[first]
+
+    def tensors(self, positions: np.ndarray, size: int) -> np.ndarray:
+        """A row of bytes for each. All must have this size."""
+        from_each_byte = np.ndarray((len(self.data) - size + 1, size), np.uint8, self.data, strides=(1, 1))
+        return from_each_byte[self.bounds[self.positions.searchsorted(positions)]]
+
+    def have_sketches(self, positions: np.ndarray) -> np.ndarray:
+        return self.sketch_positions.searchsorted(positions) < self.sketch_positions.searchsorted(positions, "right")
+
+    def sketches_at(self, positions: np.ndarray) -> np.ndarray:
+        """A row for each. All must have one."""
+        table = np.frombuffer(self.sketches, "<f8").reshape(len(self.sketch_positions), -1)
+        return table[self.sketch_positions.searchsorted(positions)]
+
+
+_NO_SEGMENT = LoadedSegment(-1, np.zeros(0, int), np.zeros(1, int), b"", np.zeros(0, int), b"")
 
 
 class Segments:
@@ -42,7 +65,7 @@ class Segments:
         self._folder = folder
         self._key = key
         self._defined = defined
-        self._loaded: _LoadedSegment | None = None
+        self._loaded: LoadedSegment | None = None
 
     def verify(self) -> None:
         for number in range(len(self._defined)):
@@ -73,13 +96,21 @@ class Segments:
                 found |= kept.searchsorted(positions) < kept.searchsorted(positions, side="right")
         return found
 
-    def _around(self, position: int) -> _LoadedSegment | None:
+    def numbers(self, positions: np.ndarray) -> np.ndarray:
+        """Of the only segment that can hold each of these positions. It loads none."""
+        return np.array([segment.last for segment in self._defined], int).searchsorted(positions)
+
+    def holding(self, positions: np.ndarray) -> LoadedSegment:
+        """For positions that have one number. It is empty where no segment reaches any of them."""
+        return self._around(int(positions.max())) or _NO_SEGMENT
+
+    def _around(self, position: int) -> LoadedSegment | None:
         number = bisect_right(self._defined, position, key=lambda segment: segment.first) - 1
         if number < 0 or position > self._defined[number].last:
             return None
         return self._segment(number)
 
-    def _segment(self, number: int) -> _LoadedSegment:
+    def _segment(self, number: int) -> LoadedSegment:
         if self._loaded is None or self._loaded.number != number:
             self._loaded = self._load(number)
         return self._loaded
@@ -91,7 +122,7 @@ class Segments:
             raise DamagedRecord(path, "its checksum does not match")
         return content
 
-    def _load(self, number: int) -> _LoadedSegment:
+    def _load(self, number: int) -> LoadedSegment:
         path = segment_path(self._folder, self._key, number)
         try:
             arrays = dict(safetensors.deserialize(self._verified_content(number)))
@@ -108,7 +139,7 @@ class Segments:
         if len(sketches) != SKETCH_BYTES * len(sketch_positions):
             raise DamagedRecord(path, "its index does not match its sketches")
         bounds = np.concatenate(([0], np.cumsum(sizes)))
-        return _LoadedSegment(number, positions, bounds, data, sketch_positions, sketches)
+        return LoadedSegment(number, positions, bounds, data, sketch_positions, sketches)
 
 
 def _index_of(positions: np.ndarray, position: int) -> int | None:

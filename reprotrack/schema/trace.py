@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
@@ -167,32 +167,52 @@ class Trace:
 
     def layouts(self, step: int) -> tuple[int, ...]:
         """The number of the layout of each of a step's rows. `layout` gives its sites and forms."""
-        first, end = self._index.first_rows[step : step + 2]
+        first, end = self._index.first_rows[step : step + 2].tolist()
         return tuple(self._index.layouts[first:end].tolist())
 
     def digests(self, step: int) -> tuple[np.ndarray, int]:
         """A step's digests, and the position of the first."""
-        first, end = self._index.first_rows[step : step + 2].tolist()
-        offsets = self._index.offsets[first:end].tolist()
-        positions = self._index.positions[first : end + 1].tolist()
-        data = bytearray()
-        with open_regular(self.path) as file:
-            for row, offset in enumerate(offsets):
-                data += self._read_digests(file, offset, positions[row + 1] - positions[row])
-        return np.frombuffer(data, "<u8"), positions[0]
+        digests, positions = self.digests_of(np.array([step]))
+        return digests[0], int(positions[0])
 
-    def sketch_blocks(self, step: int) -> Iterator[tuple[int, BlockLayout, bytes]]:
-        """For each of a step's rows: the place of its first digest in the step, and its block, which may be empty."""
+    def digests_of(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `digests`, with a row for each of these steps. They must have the same layouts."""
         index = self._index
-        first, end = index.first_rows[step : step + 2].tolist()
+        rows = self._rows_of(steps).reshape(-1)
+        data = self._read_all(index.offsets[rows], index.positions[rows + 1] - index.positions[rows])
+        return np.frombuffer(data, "<u8").reshape(len(steps), -1), self.first_positions(steps)
+
+    def first_positions(self, steps: np.ndarray) -> np.ndarray:
+        return self._index.positions[self._index.first_rows[steps]]
+
+    def sketch_blocks(self, steps: np.ndarray) -> Iterator[tuple[int, BlockLayout, np.ndarray, np.ndarray]]:
+        """For each row of steps that have the same layouts.
+
+        It gives the place of the row's first digest in a step, the bytes of each step's block, and whether each step
+        has one. Those that have none get zeros.
+        """
+        index = self._index
+        first = 0
+        for rows in self._rows_of(steps).T:
+            layout = self._block_layout(int(index.layouts[rows[0]]))
+            digests = int(index.positions[rows[0] + 1] - index.positions[rows[0]])
+            words = index.block_sizes[rows]
+            has_block = words > 0
+            for step in steps[has_block & (words * DIGEST_BYTES != layout.size)]:
+                raise DamagedRecord(self.path, f"the sketches of step {step} do not fit its sites")
+            data = self._read_all(index.offsets[rows[has_block]] + DIGEST_BYTES * digests, words[has_block])
+            blocks = np.zeros((len(steps), layout.size), np.uint8)
+            blocks[has_block] = np.frombuffer(data, np.uint8).reshape(has_block.sum(), layout.size)
+            yield first, layout, blocks, has_block
+            first += digests
+
+    def _rows_of(self, steps: np.ndarray) -> np.ndarray:
+        first_rows = self._index.first_rows
+        return first_rows[steps, None] + np.arange(first_rows[steps[0] + 1] - first_rows[steps[0]])
+
+    def _read_all(self, offsets: np.ndarray, counts: np.ndarray) -> bytes:
         with open_regular(self.path) as file:
-            for row in range(first, end):
-                layout = self._block_layout(int(index.layouts[row]))
-                start = int(index.offsets[row] + DIGEST_BYTES * (index.positions[row + 1] - index.positions[row]))
-                block = self._read_digests(file, start, int(index.block_sizes[row]))
-                if block and len(block) != layout.size:
-                    raise DamagedRecord(self.path, f"the sketches of step {step} do not fit its sites")
-                yield int(index.positions[row] - index.positions[first]), layout, block
+            return b"".join(map(partial(self._read_digests, file), offsets.tolist(), counts.tolist()))
 
     def steps_holding(self, digest: int) -> Iterator[int]:
         """The steps that may hold this digest. It searches the file's bytes, so other data can match by chance."""

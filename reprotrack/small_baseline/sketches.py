@@ -40,15 +40,16 @@ def small_sketches(trace: Trace) -> tuple[SmallSketch, ...]:
     sketches = []
     steps = range(trace.whole_steps or trace.computing_steps)
     for step in sorted({*steps[:1], *steps[-1:]}):
-        sums = StepSums(trace, step)
+        sums = StepSums(trace, np.array([step]))
         sites = [(entry.site.identity, entry.form.shape) for entry in trace.entries(step)]
         for group, found in sums.groups.items():
-            norm = math.hypot(*sums.norms[found.members].tolist())
-            if group.phase in _NAMES and not group.detail and math.isfinite(norm):
+            norm = math.hypot(*sums.norms[0, found.members].tolist())
+            if group.phase in _NAMES and not group.detail and found.is_whole[0] and math.isfinite(norm):
                 name = _NAMES[group.phase]
                 if group.no_grad and group.phase == "forward":
                     name += " without gradients"
                 members = mark(ascii([sites[place] for place in found.members]).encode())
-                projections = found.projections.astype("<f8").tobytes()
-                sketches.append(SmallSketch(step, name, members, float(f"{norm:.3g}"), found.resolution, projections))
+                projections = found.projections[0].astype("<f8").tobytes()
+                resolution = float(found.resolution[0])
+                sketches.append(SmallSketch(step, name, members, float(f"{norm:.3g}"), resolution, projections))
     return tuple(sketches)

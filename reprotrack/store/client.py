@@ -29,9 +29,7 @@ BatchKind = Literal["metrics", "params", "tags"]
 PAGE = 500
 _DEFAULT_EXPERIMENT = "reprotrack"
 _DATABRICKS_EXPERIMENT = "/Shared/reprotrack"  # it takes only a path in the workspace
-# The most that MLflow takes in one request.
-_METRICS_BATCH = 1000
-_PAIRS_BATCH = 100
+_PAIRS_BATCH = 100  # the most that MLflow takes in one request
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 4.0
@@ -48,6 +46,8 @@ class Point(NamedTuple):
 
 class Store:
     """Made by `connect`. Its methods raise StoreError. `client` is a plain MlflowClient, for what they do not cover."""
+
+    _metrics_batch = 1000  # the most that MLflow takes in one request
 
     def __init__(self, uri: str, open_client: Callable[[], MlflowClient], cwd: Path, wait_limit: WaitLimit) -> None:
         self.uri = location.public_uri(uri)
@@ -202,7 +202,7 @@ class Store:
         points: Iterable[Point] = (),
     ) -> None:
         """Takes any key and value. Tags go last, so one that is there vouches for the rest."""
-        for some_points in _batches(list(points), _METRICS_BATCH):
+        for some_points in _batches(list(points), self._metrics_batch):
             self._log_batch(run_id, "metrics", some_points)
         for pairs in _batches(list((params or {}).items()), _PAIRS_BATCH):
             self._log_batch(run_id, "params", pairs)

@@ -11,6 +11,7 @@ import os
 import re
 import sqlite3
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -40,7 +41,8 @@ _RUNS = """
 _EXPERIMENTS = (
     "SELECT CAST(experiment_id AS TEXT) AS experiment_id, name, lifecycle_stage FROM experiments ORDER BY 1 DESC"
 )
-_POINT_ROW = "(run_uuid, key, value, timestamp, step, is_nan) VALUES (?, ?, ?, ?, ?, ?)"
+_POINT_ROW = "(run_uuid, key, step, timestamp, value, is_nan) VALUES (?, ?, ?, ?, ?, ?)"
+_ADD_POINT = f"INSERT INTO metrics {_POINT_ROW} ON CONFLICT DO NOTHING"
 _KEEP_LATEST = f"""
     INSERT INTO latest_metrics {_POINT_ROW} ON CONFLICT (key, run_uuid) DO UPDATE
     SET value = excluded.value, timestamp = excluded.timestamp, step = excluded.step, is_nan = excluded.is_nan
@@ -69,6 +71,8 @@ def can_do_without_mlflow(uri: str) -> bool:
 
 class EmbeddedStore(Store):
     """Its runs and files have the fields of MLflow's entities that reprotrack reads."""
+
+    _metrics_batch = 20_000  # each batch is a commit, which waits for the disk
 
     def __init__(self, uri: str, open_client: Callable[[], MlflowClient], cwd: Path, wait_limit: WaitLimit) -> None:
         super().__init__(uri, open_client, cwd, wait_limit)
@@ -132,18 +136,26 @@ class EmbeddedStore(Store):
             connection.execute("DELETE FROM tags WHERE run_uuid = ? AND key = ?", [run_id, key])
 
     def _log_batch(self, run_id: str, kind: BatchKind, rows: Sequence[tuple[Any, ...]]) -> None:
+        if kind == "metrics":
+            return self._log_points(run_id, rows)
         if any(key == keys.RUN_NAME for key, *_ in rows):  # that also renames the run
             return super()._log_batch(run_id, kind, rows)
-        fitted: list[tuple[Any, ...]] = [(run_id, *self._fitted(kind, *row)) for row in rows]
+        fitted = [(run_id, *self._fitted(kind, *row)) for row in rows]
+        action = "UPDATE SET value = excluded.value" if kind == "tags" else "NOTHING"  # a param never changes
+        insert = f"INSERT INTO {kind} (run_uuid, key, value) VALUES (?, ?, ?)"
         with self._transaction(metrics=len(rows)) as connection:
-            if kind == "metrics":
-                points = [_point_row(*row) for row in fitted]
-                connection.executemany(f"INSERT INTO metrics {_POINT_ROW} ON CONFLICT DO NOTHING", points)
-                connection.executemany(_KEEP_LATEST, points)
-            else:  # a param never changes
-                action = "UPDATE SET value = excluded.value" if kind == "tags" else "NOTHING"
-                insert = f"INSERT INTO {kind} (run_uuid, key, value) VALUES (?, ?, ?)"
-                connection.executemany(f"{insert} ON CONFLICT (key, run_uuid) DO {action}", fitted)
+            connection.executemany(f"{insert} ON CONFLICT (key, run_uuid) DO {action}", fitted)
+
+    def _log_points(self, run_id: str, points: Sequence[tuple[Any, ...]]) -> None:
+        """Key by key, which is the order of the table's indices."""
+        series = defaultdict(list)
+        for key, value, timestamp, step in points:
+            series[key].append(_stored_point(value, timestamp, step))
+        with self._transaction(metrics=len(points)) as connection:
+            for key, rows in series.items():
+                names = run_id, *self._fitted("metrics", key)
+                connection.executemany(_ADD_POINT, map(names.__add__, rows))
+                connection.execute(_KEEP_LATEST, names + max(rows))
 
     def _artifact_folder(self, run_id: str) -> Path | None:
         run = self.run(run_id)
@@ -187,11 +199,13 @@ def _condition(clause: re.Match[str]) -> tuple[str, Sequence[object]]:
     return has_tag, [clause["tag"], clause["text"]]
 
 
-def _point_row(run_id: str, key: str, value: float, timestamp: int, step: int) -> tuple[object, ...]:
-    """MLflow stores NaN as a flagged 0, and an infinity as the largest number."""
-    is_nan = math.isnan(value)
-    number = 0.0 if is_nan else min(max(float(value), -sys.float_info.max), sys.float_info.max)
-    return run_id, key, number, int(timestamp), int(step), is_nan
+def _stored_point(value: float, timestamp: int, step: int) -> tuple[int, int, float, int]:
+    """The latest sorts last. MLflow stores NaN as a flagged 0, and an infinity as the largest number."""
+    if math.isfinite(value):
+        return int(step), int(timestamp), float(value), 0
+    if math.isnan(value):
+        return int(step), int(timestamp), 0.0, 1
+    return int(step), int(timestamp), math.copysign(sys.float_info.max, value), 0
 
 
 def _file_info(root: Path, path: Path) -> FileInfo:

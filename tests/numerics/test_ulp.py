@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES
-from reprotrack.numerics.ulp import difference, distances, max_distance, to_float64
+from reprotrack.numerics.ulp import bits_of, difference, distances, max_distances, to_float64
 from reprotrack.observed.torch.tensors import tensor_difference
 
 NARROW = [name for name, d in DTYPES.items() if d.kind == "float" and d.itemsize <= 2]
@@ -118,4 +118,5 @@ def test_the_largest_distance_alone_is_that_of_the_whole_difference(dtype, data)
     bytes_ = st.lists(st.sampled_from([0, 1, 0x7F, 0x80, 0xF0, 0xFF]), min_size=size, max_size=size).map(bytes)
     baseline, candidate = data.draw(bytes_), data.draw(bytes_)
     whole = difference(baseline, candidate, dtype)
-    assert max_distance(baseline, candidate, dtype) == (whole.max_ulp if whole.differing > whole.nonfinite else None)
+    found = max_distances(bits_of(baseline, dtype)[None], bits_of(candidate, dtype)[None], dtype, dtype)
+    assert [each.item() for each in found] == [whole.max_ulp, whole.differing > whole.nonfinite, whole.differing > 0]

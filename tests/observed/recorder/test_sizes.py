@@ -107,7 +107,8 @@ def test_sketches_add_less_than_half_to_a_trace_of_300_sites():
     train("a", keep=0, layers=59, width=4, steps=3)
     trace = open_record("a").traces["0"]
     assert 295 <= trace.steps["sites"][2] <= 305
-    assert 0 < sum(len(block) for _, _, block in trace.sketch_blocks(2)) < 8 * trace.steps["sites"][2] / 2
+    sizes = [blocks[has_block].size for _, _, blocks, has_block in trace.sketch_blocks(np.array([2]))]
+    assert 0 < sum(sizes) < 8 * trace.steps["sites"][2] / 2
     assert not Path("a/tensors").exists()
 
 
