@@ -30,7 +30,7 @@ MARKED_CHANGES = 200  # steps at which a divergence begins or ends are logged to
 _HASH_BITS = 48  # a metric is a double, and the UI shows this many in full
 _CHARTED_PROGRAMS = 4  # a command that trains several times gets metrics for the first few
 _STEPS_AHEAD = 1000  # all of them are measured, after a step that was not expected to need it
-_POINTS_PER_BATCH = 5000  # the progress is noted after each full batch
+_POINTS_PER_BATCH = 5000  # or as many as the store takes at once; the progress is noted after each full batch
 
 _Figure = tuple[str, float, int]  # a key, its value, and the step
 
@@ -118,11 +118,12 @@ class MetricLogger:
         first_step = self._logged_before.get(name, 0)
         missing = (point for point in points if point.step >= first_step)
         last_step = None
-        while batch := list(islice(missing, _POINTS_PER_BATCH)):
+        size = max(_POINTS_PER_BATCH, self._target.store.metrics_batch)
+        while batch := list(islice(missing, size)):
             self._target.store.log(self._target.run_id, points=batch)
             # More may come for this step: the rest of a full batch, or the totals if it proves to be the run's last.
             last_step = self._next_steps[name] = batch[-1].step
-            if len(batch) == _POINTS_PER_BATCH:
+            if len(batch) == size:
                 self._note_progress()
         if final and last_step is not None:
             self._next_steps[name] = last_step + 1

@@ -47,7 +47,7 @@ class Point(NamedTuple):
 class Store:
     """Made by `connect`. Its methods raise StoreError. `client` is a plain MlflowClient, for what they do not cover."""
 
-    _metrics_batch = 1000  # the most that MLflow takes in one request
+    metrics_batch = 1000  # the most that MLflow takes in one request
 
     def __init__(self, uri: str, open_client: Callable[[], MlflowClient], cwd: Path, wait_limit: WaitLimit) -> None:
         self.uri = location.public_uri(uri)
@@ -175,7 +175,7 @@ class Store:
             order_by=[f"attributes.start_time {direction}"],
         )
         by_id: dict[str, Run] = {}
-        for some_experiments in _batches(experiments, PAGE):
+        for some_experiments in batches(experiments, PAGE):
             for run in islice(self._all_pages(partial(search, some_experiments)), limit or None):
                 by_id[run.info.run_id] = run
         oldest_first = sorted(by_id.values(), key=lambda run: run.info.start_time or 0)
@@ -202,11 +202,11 @@ class Store:
         points: Iterable[Point] = (),
     ) -> None:
         """Takes any key and value. Tags go last, so one that is there vouches for the rest."""
-        for some_points in _batches(list(points), self._metrics_batch):
+        for some_points in batches(list(points), self.metrics_batch):
             self._log_batch(run_id, "metrics", some_points)
-        for pairs in _batches(list((params or {}).items()), _PAIRS_BATCH):
+        for pairs in batches(list((params or {}).items()), _PAIRS_BATCH):
             self._log_batch(run_id, "params", pairs)
-        for pairs in _batches(list((tags or {}).items()), _PAIRS_BATCH):
+        for pairs in batches(list((tags or {}).items()), _PAIRS_BATCH):
             self._log_batch(run_id, "tags", pairs)
 
     def delete_run(self, run_id: str) -> None:
@@ -300,6 +300,6 @@ class Store:
                 return
 
 
-def _batches(items: Sequence[T], size: int) -> Iterator[list[T]]:
+def batches(items: Sequence[T], size: int) -> Iterator[list[T]]:
     for start in range(0, len(items), size):
         yield list(items[start : start + size])

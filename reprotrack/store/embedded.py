@@ -14,6 +14,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any, cast
 from reprotrack.errors import swallowing
 from reprotrack.schema.sealed import encodable, write_atomically
 from reprotrack.store import keys, location
-from reprotrack.store.client import BatchKind, Store
+from reprotrack.store.client import BatchKind, Store, batches
 from reprotrack.store.database_schema import is_known_as_own
 from reprotrack.store.moved import open_database
 from reprotrack.store.wait_limit import WaitLimit
@@ -41,10 +42,10 @@ _RUNS = """
 _EXPERIMENTS = (
     "SELECT CAST(experiment_id AS TEXT) AS experiment_id, name, lifecycle_stage FROM experiments ORDER BY 1 DESC"
 )
-_POINT_ROW = "(run_uuid, key, step, timestamp, value, is_nan) VALUES (?, ?, ?, ?, ?, ?)"
-_ADD_POINT = f"INSERT INTO metrics {_POINT_ROW} ON CONFLICT DO NOTHING"
+_POINT_COLUMNS = "(run_uuid, key, step, timestamp, value, is_nan)"
+_POINTS_A_STATEMENT = 200  # an old SQLite takes 999 parameters
 _KEEP_LATEST = f"""
-    INSERT INTO latest_metrics {_POINT_ROW} ON CONFLICT (key, run_uuid) DO UPDATE
+    INSERT INTO latest_metrics {_POINT_COLUMNS} VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (key, run_uuid) DO UPDATE
     SET value = excluded.value, timestamp = excluded.timestamp, step = excluded.step, is_nan = excluded.is_nan
     WHERE (excluded.step, excluded.timestamp, excluded.value) > (step, timestamp, value)
 """
@@ -72,7 +73,7 @@ def can_do_without_mlflow(uri: str) -> bool:
 class EmbeddedStore(Store):
     """Its runs and files have the fields of MLflow's entities that reprotrack reads."""
 
-    _metrics_batch = 20_000  # each batch is a commit, which waits for the disk
+    metrics_batch = 20_000  # each batch is a commit, which waits for the disk
 
     def __init__(self, uri: str, open_client: Callable[[], MlflowClient], cwd: Path, wait_limit: WaitLimit) -> None:
         super().__init__(uri, open_client, cwd, wait_limit)
@@ -154,7 +155,10 @@ class EmbeddedStore(Store):
         with self._transaction(metrics=len(points)) as connection:
             for key, rows in series.items():
                 names = run_id, *self._fitted("metrics", key)
-                connection.executemany(_ADD_POINT, map(names.__add__, rows))
+                for some in batches(rows, _POINTS_A_STATEMENT):
+                    values = ", ".join(["(?1, ?2, ?, ?, ?, ?)"] * len(some))
+                    insert = f"INSERT INTO metrics {_POINT_COLUMNS} VALUES {values} ON CONFLICT DO NOTHING"
+                    connection.execute(insert, [*names, *chain.from_iterable(some)])
                 connection.execute(_KEEP_LATEST, names + max(rows))
 
     def _artifact_folder(self, run_id: str) -> Path | None:

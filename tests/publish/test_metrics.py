@@ -60,6 +60,13 @@ def test_an_extra_site_is_no_differing_step(base):
     assert found[keys.DIFFERING_STEPS][2099] == 1
 
 
+def test_a_divergence_between_samples_is_measured_after_steps_that_only_had_other_sites(base):
+    assert not is_sampled(np.array([2050]))[0]
+    renamed = [[output, (site._replace(name="other"), loss)] for output, (site, loss) in steps(2100, off=[2050])]
+    found = distances(base, open_record(write_record("new", renamed)))
+    assert {step: ulp for step, ulp in found[keys.ULP].items() if ulp} == {2050: 3}
+
+
 def test_following_a_live_run_gives_the_same_points_as_reading_it_whole(base):
     record = open_record(run_folder("new", 2503, off=[7, 2401]))
     trace = record.traces["0"]

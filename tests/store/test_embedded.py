@@ -72,6 +72,7 @@ def test_odd_and_repeated_values_are_stored_as_mlflow_would(both_ways):
         Point("b", 2**70, 1, 0),
     ]
     points += [Point(f"odd {value}", value, 1, 0) for value in (math.nan, math.inf, -math.inf)]
+    points += [Point("of several statements", step / 7, 1, step * 7 % 450) for step in range(450)]
 
     def log():
         with connect_quickly(tracking_uri()) as store:
