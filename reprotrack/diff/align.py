@@ -131,31 +131,32 @@ class TracePair:
 
     def batches(self, window: np.ndarray) -> list[StepBatch]:
         """Each of these steps is in one of them, paired as `step` would. They are in order of their first steps."""
-        baseline, candidate = self.baseline.trace, self.candidate.trace
+        ours = {number: self.baseline.outline(number) for number in window.tolist()}
+        theirs = {number: self.candidate.outline(number - self.offset) for number in ours}
         edges = self.offset, self.end - 1  # `_align` has rules for them
 
         def kind(number: int) -> Hashable:
-            return number if number in edges else (baseline.layouts(number), candidate.layouts(number - self.offset))
+            return number if number in edges else (ours[number].kind, theirs[number].kind)
 
         def pairing(number: int) -> Hashable:
             return tuple(places.tobytes() for places in self.step(number).pairing)
 
-        batches: list[StepBatch] = []
-        for alike in _grouped(window.tolist(), kind):
-            if len(alike) > 1 and is_paired_by_digests(self.step(alike[0])):
-                batches += map(self._batch, _grouped(alike, pairing))
-            else:
-                batches.append(self._batch(alike))
-        return sorted(batches, key=lambda batch: batch.baseline.numbers[0])
+        def batch(numbers: list[int]) -> StepBatch:
+            first = self.step(numbers[0])
+            if len(numbers) == 1:
+                return first.alone
+            baseline = Steps(self.baseline.trace, np.array(numbers), [ours[each] for each in numbers])
+            candidate = Steps(self.candidate.trace, baseline.numbers - self.offset, [theirs[each] for each in numbers])
+            self._check_hashes(baseline, candidate)
+            return StepBatch(baseline, candidate, first.pairing)
 
-    def _batch(self, numbers: list[int]) -> StepBatch:
-        first = self.step(numbers[0])
-        if len(numbers) == 1:
-            return first.alone
-        baseline = Steps(self.baseline.trace, np.array(numbers), first.baseline.outline)
-        candidate = Steps(self.candidate.trace, baseline.numbers - self.offset, first.candidate.outline)
-        self._check_hashes(baseline, candidate)
-        return StepBatch(baseline, candidate, first.pairing)
+        batches: list[StepBatch] = []
+        for alike in _grouped(ours, kind):
+            if len(alike) > 1 and is_paired_by_digests(self.step(alike[0])):
+                batches += map(batch, _grouped(alike, pairing))
+            else:
+                batches.append(batch(alike))
+        return sorted(batches, key=lambda batch: batch.baseline.numbers[0])
 
     def _align(self, number: int) -> StepPair:
         baseline = self.baseline[number]
@@ -216,7 +217,7 @@ def trace_pairs(baseline: Record, candidate: Record, offset: int = 0) -> list[Tr
     return pairs
 
 
-def _grouped(numbers: list[int], key: Callable[[int], Hashable]) -> Iterable[list[int]]:
+def _grouped(numbers: Iterable[int], key: Callable[[int], Hashable]) -> Iterable[list[int]]:
     groups = defaultdict(list)
     for number in numbers:
         groups[key(number)].append(number)

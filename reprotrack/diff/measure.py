@@ -32,7 +32,7 @@ def measure(step: StepPair, pair: int, tolerance: Tolerance | None = None) -> Me
     site = Measurement(**vars(step.locate(baseline)), baseline_form=baseline.form, candidate_form=candidate.form)
     dtypes = baseline.form.dtype, candidate.form.dtype
     elements = baseline.form.numel
-    if not step.alone.comparable[pair]:
+    if not step.alone.comparable[0, pair]:
         return site
 
     baseline_values = known_values(step.baseline, baseline)

@@ -42,7 +42,7 @@ class Pairing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StepBatch:
-    """Steps of two runs that have one outline in each, and one pairing. Its arrays are [step, pair], or [pair]."""
+    """Steps of two runs with one kind of outline in each, and one pairing. Its arrays are [step, pair], or [pair]."""
 
     baseline: Steps
     candidate: Steps
@@ -51,7 +51,8 @@ class StepBatch:
     @cached_property
     def judged(self) -> np.ndarray:
         """Whether each pair counts for the verdict."""
-        return np.logical_and(*self._slots("judged"))
+        in_baseline, in_candidate = self.pairing[:2]
+        return self.baseline.outline.judged[in_baseline] & self.candidate.outline.judged[in_candidate]
 
     @cached_property
     def unequal(self) -> np.ndarray:
@@ -70,10 +71,11 @@ class StepBatch:
         in_baseline, in_candidate = self.pairing[:2]
         ours, theirs = self.baseline.sums, self.candidate.sums
         partners = np.full(len(self.baseline.outline), -1)
-        partners[in_baseline] = np.where(np.equal(*self._slots("shape")), in_candidate, -1)
-        unequal = np.zeros(self.baseline.digests.shape, bool)
+        partners[in_baseline] = in_candidate
+        unequal, same_shape = np.zeros((2, *self.baseline.digests.shape), bool)
         unequal[:, in_baseline] = self.unequal
-        errors = group_errors(ours, theirs, partners, unequal).take(np.s_[:, in_baseline])
+        same_shape[:, in_baseline] = np.equal(*self._slots("shape"))
+        errors = group_errors(ours, theirs, partners, same_shape, unequal).take(np.s_[:, in_baseline])
         left_out = np.isnan(ours.norms[:, in_baseline] + theirs.norms[:, in_candidate])
         errors.put(left_out, L2Errors.filled(1, SKETCH, np.nan))
         return errors
@@ -84,7 +86,7 @@ class StepBatch:
 
     def _slots(self, field: str) -> tuple[np.ndarray, np.ndarray]:
         in_baseline, in_candidate = self.pairing[:2]
-        return self.baseline.outline.slots[field][in_baseline], self.candidate.outline.slots[field][in_candidate]
+        return self.baseline.slots[field].take(in_baseline, 1), self.candidate.slots[field].take(in_candidate, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +168,7 @@ def same_hashed_sites(baseline: Outline, candidate: Outline) -> bool:
 
 
 def is_paired_by_digests(step: StepPair) -> bool:
-    """Whether `skip_extra_calls` or `pair_unordered` may pair another step with these outlines in another way."""
+    """Whether `skip_extra_calls` or `pair_unordered` may pair another step of this kind in another way."""
     if _unordered(step.baseline).any() or _unordered(step.candidate).any():
         return True
     baseline, candidate = step.baseline.outline, step.candidate.outline

@@ -129,19 +129,19 @@ class _Tensors:
 
     def look_up(self, near: np.ndarray) -> np.ndarray:
         """For tensors of one segment. Rows of their forms, kept bytes, and whether they have a sketch or a loss."""
-        positions, places = self._positions[near], self._places[near]
+        positions, rows, places = self._positions[near], self._rows[near], self._places[near]
         self._segment = self._steps.trace.segments.holding(positions)
-        slots = self._steps.outline.slots
-        has_loss = slots["single_loss"][places]
+        slots = self._steps.slots
+        has_loss = slots["single_loss"][rows, places]
         if has_loss.any():
-            has_loss = self._steps.sums.has_loss[self._rows[near], places]
+            has_loss = self._steps.sums.has_loss[rows, places]
         kept, has_sketch = self._segment.sizes(positions), self._segment.have_sketches(positions)
-        return np.array([slots["form"][places], kept, has_sketch, has_loss])
+        return np.array([slots["form"][rows, places], kept, has_sketch, has_loss])
 
     def read(self, alike: np.ndarray) -> _Held:
         """For tensors of which the last `look_up` said the same."""
         positions, rows, places = self._positions[alike], self._rows[alike], self._places[alike]
-        _, form = self._steps.outline.at(places[0])
+        _, form = self._steps.outlines[rows[0]].at(places[0])
         size = int(self._segment.sizes(positions[:1])[0])
         values = None
         if fits_form(size, form):

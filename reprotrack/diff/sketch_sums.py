@@ -23,7 +23,7 @@ class _GroupSum:
 
 
 class StepSums:
-    """What the blocks hold of steps that have the same layouts. A record of format 1 has none."""
+    """What the blocks hold of steps whose layouts differ at most in shapes. A record of format 1 has none."""
 
     def __init__(self, trace: Trace, numbers: np.ndarray) -> None:
         shape = len(numbers), trace.steps["sites"][numbers[0]]  # [step, place]
@@ -68,12 +68,14 @@ class StepSums:
                 self.groups[group] = _GroupSum(members, projections[:, number], resolutions[:, number], has_block)
 
 
-def group_errors(baseline: StepSums, candidate: StepSums, partners: np.ndarray, unequal: np.ndarray) -> L2Errors:
+def group_errors(
+    baseline: StepSums, candidate: StepSums, partners: np.ndarray, same_shape: np.ndarray, unequal: np.ndarray
+) -> L2Errors:
     """Gives each differing entry the error of its group's differing members, taken as one tensor.
 
-    A group has one where its members are the same in both runs, in the same order. `unequal` and the result are [step,
-    place in the baseline's step]. For each such place, `partners` has that of the candidate's entry that is paired with
-    it and has its shape, or -1.
+    A group has one where its members are the same in both runs, in the same order and shapes. For each place in the
+    baseline's step, `partners` has that of the candidate's entry that is paired with it, or -1. The other arrays and
+    the result are [step, place].
     """
     errors = L2Errors.filled(unequal.shape)
     for group, ours in baseline.groups.items():
@@ -83,8 +85,8 @@ def group_errors(baseline: StepSums, candidate: StepSums, partners: np.ndarray, 
             continue
         member_norms = baseline.norms[:, members]
         left_out = np.isnan(member_norms)
-        are_alike = ours.is_whole & theirs.is_whole & (left_out == np.isnan(candidate.norms[:, theirs.members])).all(1)
-        counted = unequal[:, members] & ~left_out & are_alike[:, None]
+        alike = same_shape[:, members] & (left_out == np.isnan(candidate.norms[:, theirs.members]))
+        counted = unequal[:, members] & ~left_out & (ours.is_whole & theirs.is_whole & alike.all(1))[:, None]
         if not counted.any():
             continue
         norm = norms(np.where(counted, member_norms, 0))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache
+from itertools import starmap
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from reprotrack.diff.sketch_sums import StepSums
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import JUDGED_PHASES, PHASES, Form, Identity, Site
-from reprotrack.schema.sketch_block import is_single_loss
+from reprotrack.schema.sketch_block import is_single_loss, is_sketched
 from reprotrack.schema.trace import Entry, Trace
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
@@ -19,7 +20,7 @@ _MAX_ELEMENTS = 1 << 62  # only a forged shape has more, and its sample's indice
 _SLOT = np.dtype(
     [
         *[("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")],
-        ("single_loss", "?"),
+        *[("single_loss", "?"), ("sketched", "?")],
         ("measurable", "?"),  # its values are numbers
         ("form", "i8"),  # a hash of it
         ("shape", "i8"),  # a hash of it, and of whether the values are complex
@@ -57,6 +58,13 @@ class Outline:
         calls[order] = np.arange(len(order)) - ordered.searchsorted(ordered)
         return calls
 
+    @cached_property
+    def kind(self) -> Hashable:
+        """Equal for outlines that differ only in the shapes of their tensors, as when the batch size varies."""
+        slots = self.slots.copy()
+        slots["form"] = slots["shape"] = 0
+        return self._row_starts.tobytes(), slots.tobytes()
+
     def in_phase(self, *phases: str) -> np.ndarray:
         """Whether each entry is in one of these phases."""
         wanted = np.zeros(len(PHASES), bool)
@@ -72,13 +80,20 @@ class Outline:
 
 
 class Steps:
-    """Steps of one trace that have the same outline."""
+    """Steps of one trace that have outlines of one kind."""
 
-    def __init__(self, trace: Trace, numbers: np.ndarray, outline: Outline) -> None:
+    def __init__(self, trace: Trace, numbers: np.ndarray, outlines: list[Outline]) -> None:
         self.trace = trace
         self.numbers = numbers
-        self.outline = outline
+        self.outlines = outlines
+        self.outline = outlines[0]  # it stands for all, except in its forms and shapes
         self.digests, self.first_positions = trace.digests_of(numbers)  # the digests are [step, entry]
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """As [step, entry]."""
+        joined = b"".join(outline.slots.tobytes() for outline in self.outlines)
+        return np.frombuffer(joined, _SLOT).reshape(self.digests.shape)
 
     @cached_property
     def sums(self) -> StepSums:
@@ -92,7 +107,7 @@ class Step:
         self.trace = trace
         self.number = number
         self.outline = outline
-        self.alone = Steps(trace, np.array([number]), outline)
+        self.alone = Steps(trace, np.array([number]), [outline])
         self.digests: np.ndarray = self.alone.digests[0]
         self.first_position = int(self.alone.first_positions[0])
 
@@ -140,6 +155,7 @@ class StepReader:
         self.trace = trace
         self._counts = counts
         self._numbers = {} if numbers is None else numbers
+        self._slot = lru_cache(maxsize=1 << 14)(self._read_slot)
         self._slots = lru_cache(maxsize=256)(self._read_slots)
         self._outline = lru_cache(maxsize=8)(self._read_outline)
 
@@ -156,13 +172,13 @@ class StepReader:
         return Outline(self.trace, layouts, [self._slots(layout) for layout in layouts])
 
     def _read_slots(self, layout: int) -> np.ndarray:
-        slots = []
-        for site, form in self.trace.layout(layout):
-            number = self._numbers.setdefault(site.identity, len(self._numbers))
-            judged = site.judged and (self._counts is None or self._counts(site))
-            flags = judged, site.no_grad, site.detail, site.replicated, is_single_loss(site, form)
-            dtype = DTYPES.get(form.dtype, DTYPES["uint8"])
-            measurable = form.dtype in DTYPES and form.numel < _MAX_ELEMENTS
-            shape = hash((form.shape, dtype.components))
-            slots.append((number, _PHASE_NUMBERS[site.phase], *flags, measurable, hash(form), shape, dtype.rounding))
-        return np.array(slots, _SLOT)
+        return np.array(list(starmap(self._slot, self.trace.layout(layout))), _SLOT)
+
+    def _read_slot(self, site: Site, form: Form) -> tuple[object, ...]:
+        number = self._numbers.setdefault(site.identity, len(self._numbers))
+        judged = site.judged and (self._counts is None or self._counts(site))
+        flags = judged, site.no_grad, site.detail, site.replicated, is_single_loss(site, form), is_sketched(site, form)
+        dtype = DTYPES.get(form.dtype, DTYPES["uint8"])
+        measurable = form.dtype in DTYPES and form.numel < _MAX_ELEMENTS
+        shape = hash((form.shape, dtype.components))
+        return number, _PHASE_NUMBERS[site.phase], *flags, measurable, hash(form), shape, dtype.rounding

@@ -176,7 +176,7 @@ class Trace:
         return digests[0], int(positions[0])
 
     def digests_of(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `digests`, with a row for each of these steps. They must have the same layouts."""
+        """As `digests`, with a row for each of these steps. Their layouts may differ only in shapes."""
         index = self._index
         rows = self._rows_of(steps).reshape(-1)
         data = self._read_all(index.offsets[rows], index.positions[rows + 1] - index.positions[rows])
@@ -186,7 +186,7 @@ class Trace:
         return self._index.positions[self._index.first_rows[steps]]
 
     def sketch_blocks(self, steps: np.ndarray) -> Iterator[tuple[int, BlockLayout, np.ndarray, np.ndarray]]:
-        """For each row of steps that have the same layouts.
+        """For each row of steps whose layouts differ at most in shapes, and whose blocks are laid out alike.
 
         It gives the place of the row's first digest in a step, the bytes of each step's block, and whether each step
         has one. Those that have none get zeros.

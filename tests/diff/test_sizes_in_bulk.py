@@ -12,6 +12,7 @@ from reprotrack.diff.compare import compare_records
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.measure import measure
 from reprotrack.diff.sizes import BatchSizes
+from reprotrack.errors import DamagedRecord
 from reprotrack.numerics.digest import digest_bytes
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.l2 import l2_error
@@ -117,6 +118,23 @@ def test_each_tensor_has_the_size_that_it_has_alone(traces):
                 assert sizes.has_values[line, pair] == (alone.difference is not None)
                 seen.append(number)
     assert set(seen) == set(range(3, STEPS))
+
+
+def test_steps_whose_tensors_differ_only_in_shape_are_one_batch(traces):
+    """Inputs that are padded to their longest item would otherwise be measured step by step."""
+    (batch,) = traces.batches(np.array([4, 5, 6]))
+    assert [outline.at(0)[1].shape for outline in batch.baseline.outlines] == [(12,), (16,), (12,)]
+    assert (~batch.comparable).sum(1).tolist() == [1, 0, 0]
+
+
+def test_a_false_hash_is_found_in_any_step_of_a_batch(tmp_path):
+    site = Site("forward", "net")
+    baseline, candidate = (
+        open_record(write_record(tmp_path / str(value), [[(site, np.float32([value]))]] * 6)) for value in (1, 2)
+    )
+    candidate.traces["0"].steps["hash"][3] = baseline.traces["0"].steps["hash"][3]
+    with pytest.raises(DamagedRecord, match="the hash of step 3 "):
+        trace_pairs(baseline, candidate)[0].batches(np.arange(6))
 
 
 def plain_joint_error(step, phase):
