@@ -35,9 +35,9 @@ for step in range(options.steps):
 RUNS = {"base": (), "one": ("--lr", "0.2"), "two": ("--lr", "0.2", "--dropout", "0.1")}
 
 
-def record(folder: str, name: str, *arguments: str) -> None:
+def record(folder: str, name: str, *arguments: str, script: str = SCRIPT) -> None:
     """Into the embedded store."""
-    Path(folder, "train.py").write_text(SCRIPT)
+    Path(folder, "train.py").write_text(script)
     wall_time(folder, "-m", "reprotrack", "run", "--name", name, sys.executable, "train.py", *arguments)
 
 
