@@ -103,4 +103,4 @@ def test_the_wheel_works_in_an_empty_folder(tmp_path):
     assert (done.returncode, "WARNING" in done.stderr) == (0, False), done.stderr
     assert "CONFIRMED" in done.stdout
     assert "config.x" in Path("empty/report.html").read_text()
-    assert {path.name for path in site.rglob("*.cu")} == {"digest.cu", "ulp.cu"}
+    assert {path.name for path in site.rglob("*.cu*")} >= {"digest.cu", "ulp.cu", "xxh3.cuh"}

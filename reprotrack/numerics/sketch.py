@@ -6,7 +6,7 @@
 
 A projection is linear in the values, and its mean square is their squared norm. So the projections of two tensors
 differ by about |a - b|, however small that is beside |a|, and whichever dtypes they have. One more number, the sum of
-the squares of step 2, estimates |a|². docs/record-format.md defines the signs, and digest.cu has the same for CUDA.
+the squares of step 2, estimates |a|². docs/record-format.md defines the signs, and sketch.cuh has the same for CUDA.
 
 This also runs in the observed process, which must not be made to load numpy. So numpy is an argument.
 """

@@ -32,6 +32,7 @@ LAYOUTS = {
     "images": ("digest_strided", channels_last(2, 3, 224, 224)),
     "padded rows": ("digest_runs", lambda make: make(2, 9, 50304)[:, 1:, :50257]),
     "the ends of rows": ("digest_runs", lambda make: make(70, 9001)[:, 3:]),
+    "rows of a stage and a value": ("digest_runs", lambda make: make(3, 7, 16390)[:, 2:, 1:16386]),
     "many short rows": ("digest_strided", lambda make: make(3, 40_000, 3)[:, 5:, :2]),
     "attention heads": ("digest_strided", lambda make: make(3, 100, 6, 64).transpose(1, 2)),
     "shuffled pixels": ("digest_strided", lambda make: make(2, 3, 2, 2, 20, 30).permute(0, 1, 4, 2, 5, 3)),

@@ -45,7 +45,7 @@ def load_kernels(name: str, architecture: str, driver: int, load: Callable[[byte
     packages = _folder_with_cupy()
     source = _HERE / f"{name}.cu"
     # The interpreter stands for its CUDA version: a cubin from a newer toolkit may not load on this driver.
-    key = xxh3_64_hexdigest(source.read_bytes() + os.fsencode(sys.prefix))
+    key = xxh3_64_hexdigest(b"".join(map(Path.read_bytes, [source, *sorted(_HERE.glob("*.cuh"))])) + os.fsencode(sys.prefix))
     path = cache_folder() / f"{name}-sm{architecture}-{key}.cubin"
     if image := _read_cached(path):
         with swallowing(UnfitKernels):  # the toolkit that built it may have been replaced since

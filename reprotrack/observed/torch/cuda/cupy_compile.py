@@ -18,7 +18,7 @@ def compile_source(path: Path, architecture: str) -> bytes:
 
     program = nvrtc.createProgram(path.read_text(), path.name, [], [])
     try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{architecture}", "-std=c++17"])
+        nvrtc.compileProgram(program, [f"-arch=sm_{architecture}", "-std=c++17", f"-I{path.parent}"])
     except nvrtc.NVRTCError as error:
         print(nvrtc.getProgramLog(program) or error, file=sys.stderr)
         sys.exit(REFUSED_BY_COMPILER)

@@ -12,14 +12,14 @@ from reprotrack.numerics.sketch import COLUMNS
 from reprotrack.observed.torch.taps import DigestPlan
 from reprotrack.schema.sketch_block import LOSS_DTYPES, REAL_DTYPES
 
-# These are as in digest.cu.
+# These are as in digest.cu and its headers.
 MOST_DIMENSIONS = 8
 _JOB = struct.Struct("<Q5IBBH")
 _GEOMETRY = struct.Struct(f"<{3 + 2 * MOST_DIMENSIONS}Q")
 TABLE_SIZES = {"digest_few": 4, "digest_many": 101, "digest_runs": 21, "digest_strided": 21, "digest_interleaved": 1}
-RINGS_BYTES = 35 << 10  # of the shared memory that digest_interleaved declares
+RINGS_BYTES = 36 << 10  # of the shared memory that digest_interleaved declares
 _STRIPS = 16
-_WORD_ROWS = 29
+_SCRATCH_A_LEAF = LEAF // BLOCK * 64  # eight sums a block
 _SECTOR = 32  # bytes that a GPU reads at least
 # The Kind of each dtype's real components.
 _KINDS = {
@@ -29,10 +29,11 @@ _KINDS = {
 
 # Every thread block sends a part of the sketch to the host, so there should be few of them. A large GPU runs this many
 # at once, and is busy to the end if their number is a multiple of it.
-_WAVE = 512
+_WAVE = 528
 _LONGEST_SPAN = 32
 _FEWEST_INTERLEAVED_LEAVES = 16
-_LONG_RUN = 8 * BLOCK
+_SMALLEST_PLANE = 2 * COLUMNS
+_LONG_RUN = 16 * BLOCK  # a stage
 
 
 class DigestJob(NamedTuple):
@@ -66,7 +67,7 @@ def tables(jobs: Sequence[DigestJob], shared_limit: int) -> Iterator[Table]:
         if job.strides is None:
             continue
         if span := _interleaved_span(job, shared_limit - RINGS_BYTES):
-            yield _table("digest_interleaved", [job], span, _scratch_bytes(job, span))
+            yield _table("digest_interleaved", [job], span, span * _SCRATCH_A_LEAF)
         else:
             run, _ = _geometry(job)[0]
             others["digest_runs" if run >= _LONG_RUN else "digest_strided"].append(job)
@@ -137,15 +138,14 @@ def _interleaved_span(job: DigestJob, scratch_limit: int) -> int:
         return 0
     (run, _), (plane, stride), (_, between_planes) = dimensions[:3]
     plane_bytes = plane * plan.itemsize
-    if not (run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32 and plane_bytes >= 2 * BLOCK):
+    if not (run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32 and plane >= _SMALLEST_PLANE):
         return 0
-    span = min(max(_STRIPS * plane_bytes // LEAF, 3), 16)
-    while span and _scratch_bytes(job, span) > scratch_limit:
-        span -= 1
-    return span if span * LEAF >= _STRIPS // 4 * plane_bytes else 0
+    group = _STRIPS * plane_bytes
 
+    def in_use(span: int) -> float:
+        """Strips are read in whole groups. This is the part of them that lies in the share."""
+        return span * LEAF / (_ceil(span * LEAF, group) * group)
 
-def _scratch_bytes(job: DigestJob, span: int) -> int:
-    """Eight sums a block, and words of signs for each thread."""
-    words = _ceil(span * LEAF // job.plan.itemsize + COLUMNS, _WORD_ROWS * COLUMNS) if job.sketch else 0
-    return span * LEAF // BLOCK * 64 + words * 1024
+    spans = range(1, min(16, scratch_limit // _SCRATCH_A_LEAF) + 1)
+    span = max(spans, key=lambda span: min(in_use(span), 0.9), default=0)  # the shortest that is good enough
+    return span if span and in_use(span) >= 1 / 4 else 0

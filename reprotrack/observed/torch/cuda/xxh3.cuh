@@ -1,0 +1,80 @@
+// XXH3-64 of a leaf. numerics/digest.py is the reference.
+//
+// XXH3 reads a block as sixteen 64-byte stripes, each of eight 64-bit lanes. Within a block every lane only adds, so
+// blocks can be summed at once and in any order: a team of threads takes one. Eight threads, one a lane, then
+// run the serial part: the scramble between blocks.
+
+#pragma once
+#include "jobs.cuh"
+
+// XXH3's default secret as little-endian words: 24 from byte 0, and 8 each from byte 121 (for the last stripe) and from
+// byte 11 (for the merge). Then the lanes' first values.
+enum { SCRAMBLE = 16, LAST_STRIPE = 24, MERGE = 32, START = 40, CONSTANT_COUNT = 48 };
+__device__ const u64 CONSTANTS[CONSTANT_COUNT] = {
+    0xBE4BA423396CFEB8ull, 0x1CAD21F72C81017Cull, 0xDB979083E96DD4DEull, 0x1F67B3B7A4A44072ull,
+    0x78E5C0CC4EE679CBull, 0x2172FFCC7DD05A82ull, 0x8E2443F7744608B8ull, 0x4C263A81E69035E0ull,
+    0xCB00C391BB52283Cull, 0xA32E531B8B65D088ull, 0x4EF90DA297486471ull, 0xD8ACDEA946EF1938ull,
+    0x3F349CE33F76FAA8ull, 0x1D4F0BC7C7BBDCF9ull, 0x3159B4CD4BE0518Aull, 0x647378D9C97E9FC8ull,
+    0xC3EBD33483ACC5EAull, 0xEB6313FAFFA081C5ull, 0x49DAF0B751DD0D17ull, 0x9E68D429265516D3ull,
+    0xFCA1477D58BE162Bull, 0xCE31D07AD1B8F88Full, 0x280416958F3ACB45ull, 0x7E404BBBCAFBD7AFull,
+    0xEA647378D9C97E9Full, 0xC5C3EBD33483ACC5ull, 0x17EB6313FAFFA081ull, 0xD349DAF0B751DD0Dull,
+    0x2B9E68D429265516ull, 0x8FFCA1477D58BE16ull, 0x45CE31D07AD1B8F8ull, 0xAF280416958F3ACBull,
+    0x6DD4DE1CAD21F72Cull, 0xA44072DB979083E9ull, 0xE679CB1F67B3B7A4ull, 0xD05A8278E5C0CC4Eull,
+    0x4608B82172FFCC7Dull, 0x9035E08E2443F774ull, 0x52283C4C263A81E6ull, 0x65D088CB00C391BBull,
+    0x00000000C2B2AE3Dull, 0x9E3779B185EBCA87ull, 0xC2B2AE3D27D4EB4Full, 0x165667B19E3779F9ull,
+    0x85EBCA77C2B2AE63ull, 0x0000000085EBCA77ull, 0x27D4EB2F165667C5ull, 0x000000009E3779B1ull,
+};
+// A copy. The compiler would keep all that a thread uses of the original in registers, and run out of them.
+__shared__ u64 constants[CONSTANT_COUNT];
+
+typedef u64 Lanes[8];
+
+INLINE u64 halves_product(u64 x) { return u64(u32(x)) * u32(x >> 32); }
+
+// A barrier must follow.
+INLINE void copy_constants() {
+    if (threadIdx.x < CONSTANT_COUNT) constants[threadIdx.x] = CONSTANTS[threadIdx.x];
+}
+
+// For all threads of a warp together, in teams of 8 or 16. A thread takes two lanes of some stripes, from `own` on.
+template <u32 TEAM>
+INLINE void sum_block(const u8* own, bool ends_leaf, u64* sums, bool is_wanted = true) {
+    constexpr u32 STRIPES = TEAM / 4;  // at once
+    const u32 stripe = threadIdx.x % TEAM / 4, lane = threadIdx.x % 4 * 2;
+    u64 low = 0, high = 0;
+#pragma unroll
+    for (u32 first = 0; first < 16; first += STRIPES) {
+        const ulonglong2 data = read<ulonglong2>(own + 64 * first);
+        const u64* key = constants + (first == 16 - STRIPES && stripe == STRIPES - 1 && ends_leaf ? LAST_STRIPE : first + stripe) + lane;
+        low += data.y + halves_product(data.x ^ key[0]);
+        high += data.x + halves_product(data.y ^ key[1]);
+    }
+    const bool odd = stripe % 2;
+    u64 total = (odd ? high : low) + __shfl_xor_sync(~0u, odd ? low : high, 4);
+    if (TEAM == 16) total += __shfl_xor_sync(~0u, total, 8);
+    if (is_wanted && stripe < 2) sums[lane + odd] = total;
+}
+
+// For eight threads together. Takes the sums of the share's blocks from `first` on, at most `most` and all in one leaf.
+// It goes on from `state` and returns the next, or stores the hash if the leaf ends.
+INLINE u64 chain(const Share& share, const Lanes* sums, u32 first, u32 most, u64 state) {
+    const u32 lane = threadIdx.x % 8, team = 0xFFu << (threadIdx.x & 24), count = min(share.blocks() - first, most);
+    const bool ends = share.ends_leaf(first + count - 1);
+    const u64 key = constants[SCRAMBLE + lane];
+    const u64* own = *sums + lane;
+    state = (first % LEAF_BLOCKS ? state : constants[START + lane]) + *own;
+    auto scrambled = [&] { return (state ^ (state >> 47) ^ key) * 0x9E3779B1ull; };
+#pragma unroll 5
+    for (u32 block = 1; block < count; ++block) state = scrambled() + *(own += 8);
+    if (!ends) return scrambled();
+    state ^= constants[MERGE + lane];
+    const u64 partner = __shfl_xor_sync(team, state, 1);
+    u64 hash = (state * partner) ^ __umul64hi(state, partner);
+    hash += __shfl_xor_sync(team, hash, 2);
+    hash += __shfl_xor_sync(team, hash, 4);
+    hash += u64((first % LEAF_BLOCKS + count) * BLOCK) * 0x9E3779B185EBCA87ull;
+    hash = (hash ^ (hash >> 37)) * 0x165667919E3779F9ull;
+    hash ^= hash >> 32;
+    if (lane == 0) share.hashes[first / LEAF_BLOCKS] = u64(__byte_perm(u32(hash), 0, 0x0123)) << 32 | __byte_perm(u32(hash >> 32), 0, 0x0123);
+    return 0;
+}
