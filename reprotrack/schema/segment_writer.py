@@ -41,22 +41,21 @@ class SegmentWriter:
         self._steps_at_next_cut = 1
         self._step_was_cut = False
         self._positions = array("Q")
-        self._sizes = array("Q")
-        self._data = bytearray()
+        self._contents: list[bytes] = []
+        self._size = 0  # of them all
         self._sketch_positions = array("Q")
         self._sketches = bytearray()
 
     def add(self, position: int, kept: Sequence[bytes | None], sketches: Mapping[int, bytes] | None) -> None:
         """Takes what a row keeps. `position` is that of its first digest."""
-        contents: list[bytes] = list(filter(None, kept))
-        if contents:
+        if contents := list(filter(None, kept)):
             self._positions.extend(compress(count(position), kept))
-            self._sizes.extend(map(len, contents))
-            self._data += b"".join(contents)
+            self._contents += contents
+            self._size += sum(map(len, contents))
         if sketches:
-            self._sketch_positions.extend(position + place for place in sketches)
+            self._sketch_positions.extend(map(position.__add__, sketches))
             self._sketches += b"".join(sketches.values())
-        while len(self._data) > _TARGET or len(self._sketches) > _TARGET:
+        while self._size > _TARGET or len(self._sketches) > _TARGET:
             self._cut_before(self._last_of_full_segment() + 1)
             self._step_was_cut = True
 
@@ -69,34 +68,35 @@ class SegmentWriter:
         self._step_was_cut = False
 
     def write_all(self) -> None:
-        if self._data or self._sketches:
+        if self._contents or self._sketches:
             self._cut_before(1 << 64)
 
     def _last_of_full_segment(self) -> int:
-        tensors = bisect_right(list(accumulate(self._sizes)), _TARGET)
+        tensors = bisect_right(list(accumulate(map(len, self._contents))), _TARGET)
         sketches = _TARGET // SKETCH_BYTES
         return min(self._positions[tensors : tensors + 1] + self._sketch_positions[sketches : sketches + 1])
 
     def _cut_before(self, position: int) -> None:
         tensors = bisect_left(self._positions, position)
         sketches = bisect_left(self._sketch_positions, position)
-        size = len(self._data) - sum(self._sizes[tensors:])
+        size = sum(map(len, self._contents[:tensors]))
         if self._has_room and take_room(self._folder / TENSORS, size + sketches * SKETCH_BYTES):
             self._write(tensors, size, sketches)
         elif self._has_room:
             self._has_room = False
             note = Note("little-room", f"{TOO_LITTLE_ROOM}, so not all tensors were kept that could have been")
             self._define("notes", storable(note))
-        self._data = self._data[size:]  # a new one: whoever walks the heap may still hold a view of the old
-        del self._positions[:tensors], self._sizes[:tensors]
+        self._size -= size
+        del self._positions[:tensors], self._contents[:tensors]
         del self._sketch_positions[:sketches], self._sketches[: sketches * SKETCH_BYTES]
 
     def _write(self, tensors: int, size: int, sketches: int) -> None:
         """The first so many tensors, which have `size` bytes, and sketches."""
-        data = memoryview(self._data)[:size]
+        contents = self._contents[:tensors]
+        data = b"".join(contents)
         head = _safetensors_head(
             position=("U64", [tensors], self._positions[:tensors]),
-            size=("U64", [tensors], self._sizes[:tensors]),
+            size=("U64", [tensors], array("Q", map(len, contents))),
             sketch_position=("U64", [sketches], self._sketch_positions[:sketches]),
             sketch=("F64", [sketches, PROJECTIONS + 1], self._sketches[: sketches * SKETCH_BYTES]),
             data=("U8", [size], data),
@@ -111,7 +111,7 @@ class SegmentWriter:
         self._define("segments", (first, last, checksum.hexdigest()))
 
 
-def _safetensors_head(**arrays: tuple[str, list[int], array[int] | bytearray | memoryview]) -> bytes:
+def _safetensors_head(**arrays: tuple[str, list[int], array[int] | bytearray | bytes]) -> bytes:
     """The file up to the data of the last array, which is too large to copy. Each is a dtype, a shape and the data.
 
     The safetensors library would load numpy into the observed process.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reprotrack.observed.mocks import monotonic, wall_clock
 from reprotrack.observed.recorder.row_sketches import RowSketcher, RowSketches, UnwrittenRow
 from reprotrack.observed.recorder.step_buffer import BufferedStep, StepBuffer
-from reprotrack.observed.torch.digester import Entries
+from reprotrack.observed.torch.digester import Entries, part_sketches
 from reprotrack.schema.trace_writer import TraceWriter, fit_a_row
 
 _LOSS_FORMATS = {"float64": "d", "float32": "f", "float16": "e"}
@@ -82,6 +82,7 @@ class Flusher:
                 ready.append((piece, row))
                 items += len(entries)
             else:
+                part_sketches(entries)
                 cut = len(row.plans) // 2 * 4
                 self._waiting.appendleft(_StepPiece(step, entries[cut:], ends_step))
                 self._waiting.appendleft(_StepPiece(step, entries[:cut], False))

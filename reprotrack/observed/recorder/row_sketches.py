@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, count, filterfalse, repeat
 from operator import is_, lt
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ class _RowLayout(BlockLayout):
         super().__init__((plan.site, plan.form) for plan in plans)
         self.plans = plans
         self.sizes = [plan.size for plan in plans]
+        self.sketched = [plan.sketched for plan in plans]
+        self.in_block = array("q", self.losses + self.members)
         self.finals = [place for place in self.members if plans[place].site.phase == "final"]
         self.others = sorted(set(self.members).difference(self.finals))
         self.ends_run = bool(plans) and plans[-1].site.phase in ("final", "file")
@@ -70,10 +73,12 @@ class RowSketcher:
         tables = _sketch_tables(sketcher, [(layout, [rows[at] for at in some]) for (layout, _), some in alike.items()])
         for ((layout, earlier), numbers), table in zip(alike.items(), tables):
             with np.errstate(all="ignore"):
-                blocks = _blocks(sketcher, layout, earlier, table.take(layout.losses + layout.members, 1))
+                blocks = _blocks(sketcher, layout, earlier, table.take(layout.in_block, 1))
             lines = table.view(f"V{SKETCH_BYTES}")[..., 0]
             for line, (number, block) in enumerate(zip(numbers, blocks)):
                 places = own[number]
+                if not block:
+                    places = [place for place in places if not table[line, place, -1] < 0]
                 results[number] = RowSketches(block, dict(zip(places, lines[line, places].tolist())) if places else {})
         return results
 
@@ -94,17 +99,18 @@ class RowSketcher:
         is_chosen = policy.chooses(row.step)
         if not (policy.keeps_any and (is_chosen or row.kept or layout.ends_run)):
             return []
-        kept, sources = row.kept, row.sources
+        kept = row.kept
 
         def not_kept(places: list[int]) -> list[int]:
-            return [place for place in places if not (kept and kept[place]) and sources[place] is not None]
+            return list(filterfalse(kept.__getitem__, places)) if kept else places
 
         are_samples = map(lt, map(len, filter(None, kept)), compress(layout.sizes, kept))
-        places = [*compress(compress(count(), kept), are_samples), *not_kept(layout.finals)]
+        samples = filter(layout.sketched.__getitem__, compress(compress(count(), kept), are_samples))
+        places = [*samples, *not_kept(layout.finals)]
         if is_chosen:
             others = not_kept(layout.others)
             places += others[: policy.take(len(others))]
-        return [place for place in sorted(places) if sources[place] is not None]
+        return sorted(places)
 
 
 def _sketch_tables(sketcher: Sketcher, groups: list[tuple[_RowLayout, list[UnwrittenRow]]]) -> list[Array]:
@@ -117,18 +123,19 @@ def _sketch_tables(sketcher: Sketcher, groups: list[tuple[_RowLayout, list[Unwri
         start = len(sources)
         sources += chain.from_iterable(row.sources for row in rows)
         ends.append(len(sources))
-        are_values = list(map(is_, map(type, sources[start:]), repeat(bytes)))
-        if any(are_values):
+        if bytes in map(type, filter(None, sources[start:])):
+            are_values = list(map(is_, map(type, sources[start:]), repeat(bytes)))
             width = len(layout.plans)
             for place, plan in enumerate(layout.plans):
                 if lines := list(compress(range(start + place, len(sources), width), are_values[place::width])):
                     unfinished[plan.form.dtype, plan.size] += lines
 
     table = np.full((len(sources), PROJECTIONS + 1), -1.0)
-    are_finished = bytes(map(is_, map(type, sources), repeat(bytearray)))
-    if 1 in are_finished:
-        finished = np.frombuffer(b"".join(compress(sources, are_finished)))
-        table[np.frombuffer(are_finished, bool)] = finished.reshape(-1, PROJECTIONS + 1)
+    are_finished = bytes(map(is_, map(type, filter(None, sources)), repeat(bytearray)))
+    if finished := list(compress(filter(None, sources), are_finished)):
+        counts = np.array(list(map(len, finished))) // SKETCH_BYTES
+        firsts = list(compress(compress(count(), sources), are_finished))
+        table[_stretches(np, firsts, counts)] = np.frombuffer(b"".join(finished)).reshape(-1, PROJECTIONS + 1)
     for (dtype, size), of_size in unfinished.items():
         at_once = 16 * TILE // size
         for start in range(0, len(of_size), at_once):
@@ -138,6 +145,21 @@ def _sketch_tables(sketcher: Sketcher, groups: list[tuple[_RowLayout, list[Unwri
         table[start:end].reshape(len(rows), len(layout.plans), PROJECTIONS + 1)
         for start, end, (layout, rows) in zip([0, *ends], ends, groups)
     ]
+
+
+def _stretches(np: Any, firsts: Any, counts: Array) -> Array:
+    """So many consecutive numbers from each first one on, joined."""
+    ends = np.cumsum(counts)
+    return np.arange(ends[-1]) + np.repeat(firsts - (ends - counts), counts)
+
+
+@lru_cache(maxsize=32)
+def _member_signs(sketcher: Sketcher, layout: BlockLayout, earlier: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """Those of a row's members, and each group's size and first member."""
+    np = sketcher.numpy
+    sizes = np.array([len(places) for places in layout.groups.values()])
+    signs = sketcher.member_signs(_stretches(np, np.array(earlier or 0), sizes))
+    return signs.astype("f8"), sizes, np.cumsum(sizes) - sizes
 
 
 def _blocks(sketcher: Sketcher, layout: BlockLayout, earlier: tuple[int, ...], sketches: Array) -> list[bytes]:
@@ -160,12 +182,10 @@ def _sums_and_norms(
 ) -> tuple[Array, Array]:
     """Both as a line of bytes for each row."""
     np = sketcher.numpy
-    sizes = np.array([len(places) for places in layout.groups.values()])
-    firsts = np.cumsum(sizes) - sizes
-    numbers = np.arange(len(layout.members)) + np.repeat(np.array(earlier or 0) - firsts, sizes)
+    signs, sizes, firsts = _member_signs(sketcher, layout, earlier)
     norms = np.sqrt(members[..., -1])
     left_out = ~(norms < sketch_block.LARGEST_NORM)
-    signed = members[..., :-1] * sketcher.member_signs(numbers)
+    signed = members[..., :-1] * signs
     signed[left_out] = norms[left_out] = 0
     sums = np.add.reduceat(signed, firsts, 1)
 

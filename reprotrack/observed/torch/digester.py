@@ -23,11 +23,13 @@ from reprotrack.observed.torch.layouts import UnreadableDevice, UnreadableTensor
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.schema.run import Note
 from reprotrack.schema.sites import Form, Site
+from reprotrack.schema.sketch_block import SKETCH_BYTES
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A bytearray is a tensor's sketch. Bytes are the values of a tiny one, which are cheaper to sketch later, with others.
+# A bytearray is a tensor's sketch, and goes on with those of the next ones if they were in its batch. Bytes are the
+# values of a tiny tensor, which are cheaper to sketch later, with others.
 SketchSource = Union[bytearray, bytes, None]
 # One tensor's plan, its digest, its kept bytes or None, and its sketch. Until `settle` has seen it, a GPU tensor has a
 # negative number in place of its digest: see `Batch.launch`.
@@ -63,6 +65,15 @@ def missed(slug: str, what: str, site: Site) -> Note:
     """A note on a value that was seen and not recorded. In training, it still shows in the parameters that follow."""
     shows_nowhere = site.no_grad or site.phase in ("saved", "watch")
     return Note(slug, f"not recorded: {what}", gap=shows_nowhere, added=shows_nowhere)
+
+
+def part_sketches(entries: Entries) -> None:
+    """Gives each settled entry of a batch a sketch of its own."""
+    for first in range(3, len(entries), 4):
+        joined = entries[first]
+        if type(joined) is bytearray and len(joined) > SKETCH_BYTES:
+            sketches = [joined[at : at + SKETCH_BYTES] for at in range(0, len(joined), SKETCH_BYTES)]
+            entries[first : first + 4 * len(sketches) : 4] = sketches
 
 
 _sketcher_of = lru_cache(maxsize=None)(Sketcher)

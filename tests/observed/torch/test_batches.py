@@ -5,7 +5,7 @@ import torch
 
 from reprotrack.numerics.digest import LEAF
 from reprotrack.observed.torch.cuda import tables
-from reprotrack.observed.torch.digester import Digester
+from reprotrack.observed.torch.digester import Digester, part_sketches
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.observed.torch.tensor_lists import TensorList
 from reprotrack.schema.sites import Form
@@ -119,6 +119,7 @@ def test_a_list_that_is_digested_again_shows_any_change(device, keep, change):
         assert entries[1::4] == list(map(reference, present))
         assert entries[2::4] == [logical_bytes(tensor) if keep else None for tensor in present]
         assert digester.room == (1 << 20) - keep * sum(tensor.numel() * 4 for tensor in present)
+        part_sketches(entries)
         check(entries[-5], tensors[2])
 
 

@@ -9,7 +9,7 @@ from reprotrack.numerics.sketch import Sketcher
 from reprotrack.numerics.ulp import to_float64
 from reprotrack.observed.recorder.loose_digests import LooseDigester
 from reprotrack.observed.torch.cuda import tables
-from reprotrack.observed.torch.digester import Digester
+from reprotrack.observed.torch.digester import Digester, part_sketches
 from reprotrack.observed.torch.taps import Tap
 from reprotrack.observed.torch.tensors import digest_tensors
 from reprotrack.schema.sites import Site
@@ -47,6 +47,7 @@ def in_one_launch(tensors):
         digester.digest(tapped, False, entries)
         digester.synchronize()
         assert digester.settle(entries)
+    part_sketches(entries)
     return entries
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, List
@@ -55,26 +56,24 @@ class Batch:
         ]
 
         self._launches = []
-        self._first_parts: list[int] = []  # of each tensor, in the order of the launches
+        self._first_parts = array("q")  # of each tensor, in the order of the launches
         order: list[int] = []
         parts = 0
         for table in tables(jobs, launcher.shared_limit):
             packer = struct.Struct(f"<{3 + len(table.numbers)}Q{len(table.tail)}s")
             self._launches.append((launcher.kernels[table.kernel], packer, table, 8 * hashes + parts * SKETCH_BYTES))
-            self._first_parts += [parts + first for first in table.first_blocks]
+            self._first_parts.extend(parts + first for first in table.first_blocks)
             order += table.numbers
             parts += table.blocks
-        self._places = sorted(range(len(order)), key=order.__getitem__)  # of each tensor in that order
+        self._places = array("q", sorted(range(len(order)), key=order.__getitem__))  # of each tensor in that order
         self._hashes = hashes
-        self._parts = parts if sketch else 0
+        self._parts = parts if any(job.sketch for job in jobs) else 0
         self._words = hashes + self._parts * (PROJECTIONS + 1)
         self._kept_at = _aligned(8 * self._words)
         self.size = self._kept_at + kept_end
 
         self._seeds = [plan.seed for plan in plans]
-        self._unsketched = [job.number for job in jobs if not job.sketch]
         self._leaf_hashes = struct.Struct("".join(f"{8 * plan.leaves}s" for plan in plans))
-        self._sketch_bytes = struct.Struct(f"{SKETCH_BYTES}s" * len(plans))
         self._kept = struct.Struct("".join(f"{size}s{_aligned(size) - size}x" for size in kept_sizes))
         self._entries: list[Any] = [item for plan in plans for item in (plan, -1, None, None)]
 
@@ -101,7 +100,7 @@ class Batch:
             return False
         end = first + len(self._entries)
         if self._parts:
-            entries[first + 3 : end : 4] = self._sketches(page, offset + 8 * self._hashes)
+            entries[first + 3] = self._sketches(page, offset + 8 * self._hashes)
         entries[first + 2] = None
         if self.kept_bytes:
             kept = self._kept.unpack_from(page.memory, offset + self._kept_at)
@@ -117,19 +116,14 @@ class Batch:
             return bool(numpy.count_nonzero(numpy.frombuffer(page.memory, "u8", self._words, offset)) == self._words)
         return all(memoryview(page.memory[offset : offset + 8 * self._words]).cast("Q"))
 
-    def _sketches(self, page: PinnedPage, offset: int) -> list[Any]:
-        """Parts are added in their order, so the sum is the same in every run."""
-        if self._parts == len(self.plans):
-            sums = self._sketch_bytes.unpack_from(page.memory, offset)
-        else:
-            numpy = sys.modules["numpy"]
-            parts = numpy.ndarray((self._parts, PROJECTIONS + 1), "f8", page.memory, offset)
-            with numpy.errstate(all="ignore"):
-                sums = self._sketch_bytes.unpack(numpy.add.reduceat(parts, self._first_parts))
-        sketches: list[Any] = list(map(bytearray, map(sums.__getitem__, self._places)))
-        for number in self._unsketched:
-            sketches[number] = None
-        return sketches
+    def _sketches(self, page: PinnedPage, offset: int) -> bytearray:
+        """Of all tensors, joined. Parts are added in their order, so the sum is the same in every run."""
+        if self._parts == 1:
+            return bytearray(page.memory[offset : offset + SKETCH_BYTES])
+        numpy = sys.modules["numpy"]
+        parts = numpy.ndarray((self._parts, PROJECTIONS + 1), "f8", page.memory, offset)
+        with numpy.errstate(all="ignore"):
+            return bytearray(numpy.add.reduceat(parts, self._first_parts).take(self._places, 0))
 
 
 class DigestLauncher:
