@@ -19,12 +19,11 @@ KERNEL(digest_many, 4, Job, 101) { digest_in_order<Contiguous>(table); }
 KERNEL(digest_runs, 4, StridedJob, 21) { digest_in_order<LongRuns>(table); }
 KERNEL(digest_strided, 3, StridedJob, 21) { digest_in_order<Strided>(table); }
 
-// Its launch gives it the shared memory for `scratch`.
+// Its launch gives it the shared memory.
 KERNEL(digest_interleaved, 2, StridedJob, 1) {
-    extern __shared__ Lanes scratch[];
-    __shared__ uint4 rings[STRIPS * RING / 16];
-    u8* bytes = reinterpret_cast<u8*>(rings);
-    if (table.job[0].itemsize == 4) digest_strips<F32, u32>(table, bytes, scratch);
-    else if (table.job[0].kind == F16) digest_strips<F16, u16>(table, bytes, scratch);
-    else digest_strips<BF16, u16>(table, bytes, scratch);
+    extern __shared__ uint4 vectors[];
+    u8* memory = reinterpret_cast<u8*>(vectors);
+    if (table.job[0].itemsize == 4) digest_planes<F32, u32>(table, memory);
+    else if (table.job[0].kind == F16) digest_planes<F16, u16>(table, memory);
+    else digest_planes<BF16, u16>(table, memory);
 }

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from reprotrack.observed.torch.compat import current_stream_getter
 from reprotrack.observed.torch.cuda.driver import Kernel, gpu_context
 from reprotrack.observed.torch.cuda.pages import PAGE_BYTES, PAGES, PinnedPage, zeroed_page
-from reprotrack.observed.torch.cuda.tables import RINGS_BYTES, TABLE_SIZES, DigestJob, tables
+from reprotrack.observed.torch.cuda.tables import DECLARED_SHARED, TABLE_SIZES, DigestJob, tables
 from reprotrack.schema.sketch_block import PROJECTIONS, SKETCH_BYTES
 
 # Three items for each tensor: its plan, its strides or None if it is contiguous, and whether to keep it.
@@ -133,7 +133,7 @@ class DigestLauncher:
         self._index = index
         self.kernels = {name: Kernel(index, "digest", name) for name in TABLE_SIZES}
         self.shared_limit = gpu_context(index).shared_limit
-        self.kernels["digest_interleaved"].allow_shared(self.shared_limit - RINGS_BYTES)
+        self.kernels["digest_interleaved"].allow_shared(self.shared_limit - DECLARED_SHARED)
         self._stream = current_stream_getter(torch)
         self._batches: dict[tuple[object, ...], Batch] = {}
         self._cached_tensors = 0

@@ -11,7 +11,7 @@ template <typename Source, typename AnyTable>
 INLINE void digest_in_order(const AnyTable& table) {
     __shared__ uint4 stages[2][STAGE / 16];
     __shared__ u32 stage_signs[2][STAGE / 32];
-    __shared__ Lanes sums[2][STAGE_BLOCKS];
+    __shared__ u64 sums[2][STAGE_BLOCKS][8];
     const u32 found = table.find();
     const auto& job = table.job[found];
     const Share share(table.results, job);
@@ -22,7 +22,7 @@ INLINE void digest_in_order(const AnyTable& table) {
     source.fill(stage(0), share.start, size(0));
     const u32 kind = job.kind, turns = (share.size + STAGE - 1) / STAGE;
     const u32 sign_words = kind == NOT_SKETCHED ? 0 : STAGE / 32 >> size_bits(kind);
-    const Signs signs(share, kind);
+    const Signs signs(share.start, share.size, kind);
     Columns columns(share, kind);
     copy_constants();
     keep(table.results, job, source);
@@ -36,11 +36,12 @@ INLINE void digest_in_order(const AnyTable& table) {
         if (turn < turns) source.finish(stage(turn), size(turn));
         __syncthreads();
         if (turn + 1 < turns) source.fill(stage(turn + 1), share.start + (turn + 1) * STAGE, size(turn + 1));
-        if (turn && threadIdx.x >= THREADS - 8) state = chain(share, sums[(turn - 1) % 2], (turn - 1) * STAGE_BLOCKS, STAGE_BLOCKS, state);
+        if (turn && threadIdx.x >= THREADS - 8)
+            state = chain(share, (turn - 1) * STAGE_BLOCKS, STAGE_BLOCKS, state, [&](u32 block, u32 lane) { return sums[(turn - 1) % 2][block][lane]; });
         if (turn == turns) break;
         const u32 block = threadIdx.x / 8;
         if (threadIdx.x < HALF)
-            sum_block<8>(stage(turn) + block * BLOCK + threadIdx.x % 8 * 16, share.ends_leaf(turn * STAGE_BLOCKS + block), sums[turn % 2][block]);
+            sum_block(stage(turn) + block * BLOCK + threadIdx.x % 8 * 16, share.ends_leaf(turn * STAGE_BLOCKS + block), sums[turn % 2][block]);
         if (kind != NOT_SKETCHED && threadIdx.x < COLUMNS) columns.add(stage(turn), size(turn), stage_signs[turn % 2]);
     }
     if (table.results.parts) project(table.results, columns.total(stage(0)), stage(0));

@@ -1,152 +1,214 @@
 // Digests a tensor whose planes are interleaved, as those of a channels-last image are. The dimensions of its job are a
-// value, a plane, the planes that lie side by side, and one more. A plane has more values than the sketch has columns.
+// value, a plane, the planes that lie side by side, and one more.
 //
-// Read in order, each value would cost a memory sector. So the share is cut into strips as long as a plane, which lie
-// side by side too, and sixteen of them are read together. A turn goes one row of the sketch further, so each of a
-// thread's registers always gets the same column, and is sketched from there.
-//
-// A strip has the blocks that begin in it. Those begin at other places than its neighbours', so on their way to the
-// hash its values pass through a ring of two blocks. Places and lengths are in values.
+// Read in order, each value would cost a memory sector. So the planes that reach into the share are read in groups of
+// 32, a tile at a time. A tile lies in shared memory as it does in the tensor, and each of a warp's threads reads one
+// plane of it, from a memory bank of its own. Offsets are in bytes from the share's start, and may lie before it.
 
 #pragma once
 #include "sketch.cuh"
 #include "sources.cuh"
 #include "xxh3.cuh"
 
-constexpr u32 STRIPS = 16, RING = 2 * BLOCK;
-constexpr u32 LOADS = 16;  // a warp reads 32 places of each strip, and a thread every second one of them
-
-// The address in the rings is this, xor the place in the strip's own. So the strips use different memory banks.
-INLINE u32 ring_of(u32 strip) { return strip * RING + strip % 8 * 16; }
-
-// Unlike `__ldg`, it leaves no widening to do, which would wait for the value.
-template <typename Word>
-INLINE u32 load_word(const u8* at) {
-    u32 word;
-    if (sizeof(Word) == 4) asm("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(at));
-    else asm("ld.global.nc.u16 %0, [%1];" : "=r"(word) : "l"(at));
-    return word;
-}
+constexpr u32 GROUP = 32, TILE = GROUP * BLOCK;
+// So many bytes of a plane lie between two tiles. They are whole rows of the sketch, so a register keeps its column.
+constexpr u32 TURN = 4 * COLUMNS;
+constexpr u32 STRIPE = 64, PAIR = 16;  // bytes: two of XXH3's lanes
 
 template <typename Word>
-struct StripReader {
+struct Planes {
     const StridedJob& job;
-    const u8 *data, *address;
-    u32 plane, left;  // the number of the plane, and how many values it still has
+    const u8* data;
+    const u32 size;  // of one, in bytes
 
-    INLINE StripReader(const StridedJob& job, const u8* data, u32 plane, u32 in_plane) : job(job), data(data), plane(plane) { seek(in_plane); }
-
-    INLINE void seek(u32 in_plane) {
-        while (in_plane >= u32(job.sizes[1])) in_plane -= job.sizes[1], ++plane;
-        left = job.sizes[1] - in_plane;
-        address = plane_address(plane) + in_plane * job.strides[1];
+    INLINE Planes(const StridedJob& job, const u8* data) : job(job), data(data), size(job.sizes[1] * sizeof(Word)) {}
+    INLINE u32 stride() const { return job.strides[1]; }
+    INLINE const u8* address(u32 number) const {
+        return data + number / u32(job.sizes[2]) * job.strides[3] + number % u32(job.sizes[2]) * sizeof(Word);
     }
-    INLINE const u8* plane_address(u32 number) const {
-        return data + number / u32(job.sizes[2]) * job.strides[3] + number % u32(job.sizes[2]) * job.strides[2];
-    }
+    // How many can be copied together.
+    INLINE u32 width() const { return (u64(data) | job.strides[1] | job.strides[3] | job.sizes[2] * sizeof(Word)) % 16 ? 1 : 16 / sizeof(Word); }
 
-    // Takes this turn's values. Zeros stand for what lies past `available` ones.
-    INLINE void load(u32 (&loaded)[LOADS], u32 available) {
-        u32 stride = job.strides[1];
-        asm volatile("" : "+r"(stride));  // or the compiler keeps its multiples in registers, and runs out of them
-        if (min(left, available) >= 2 * LOADS) {
-#pragma unroll
-            for (u32 i = 0; i < LOADS; ++i) loaded[i] = load_word<Word>(address + u64(stride) * (2 * i));
-        } else {
-            const u8* following = plane_address(plane + 1) - u64(stride) * left;
-#pragma unroll
-            for (u32 i = 0; i < LOADS; ++i)
-                loaded[i] = 2 * i < available ? load_word<Word>((2 * i < left ? address : following) + u64(stride) * (2 * i)) : 0;
+    // For the upper half of the threads: copies a tile from `start` bytes into each plane on. Zeros follow a plane's end.
+    template <typename Vector>
+    INLINE void fill(u8* tile, u32 group, u32 end, u32 start) const {
+        constexpr u32 ACROSS = GROUP * sizeof(Word) / sizeof(Vector), DOWN = HALF / ACROSS;
+        const u32 taker = threadIdx.x - HALF, number = group + taker % ACROSS * (GROUP / ACROSS), row = start / sizeof(Word) + taker / ACROSS;
+        if (number >= end) return;
+        const u8* from = address(number) + u64(row) * stride();
+        u8* to = tile + taker * sizeof(Vector);
+        const int left = size / sizeof(Word) - row;
+#pragma unroll 16
+        for (int down = 0; down < int(BLOCK / sizeof(Word)); down += DOWN, from += u64(stride()) * DOWN, to += HALF * sizeof(Vector)) {
+            if (down < left) begin_copy<Vector>(to, from);
+            else *reinterpret_cast<Vector*>(to) = {};
         }
-        if (left > COLUMNS) address += u64(stride) * COLUMNS, left -= COLUMNS;
-        else seek(job.sizes[1] - left + COLUMNS);
     }
 
-    INLINE void store(const u32 (&loaded)[LOADS], u8* rings, u32 place) const {
-        const u32 ring = ring_of(threadIdx.x % STRIPS);
+    // The pair that begins `left` bytes before the end of this plane. Zeros follow the tensor's end.
+    INLINE ulonglong2 across(u32 number, u32 left) const {
+        const u8 *own = address(number) + u64((size - left) / sizeof(Word)) * stride(), *following = address(number + 1);
+        const bool is_last = u64(number + 1) * size == job.size;
+        u64 lanes[2] = {};
 #pragma unroll
-        for (u32 i = 0; i < LOADS; ++i) *reinterpret_cast<Word*>(rings + ((place + 2 * i) * u32(sizeof(Word)) % RING ^ ring)) = loaded[i];
-    }
-
-    // Adds the values that lie within `count` places.
-    template <Kind KIND>
-    INLINE void add(u32 (&loaded)[LOADS], double (&sums)[LOADS], u32 signs, u32 count) {
-        if (count < 2 * LOADS)
-#pragma unroll
-            for (u32 i = 0; i < LOADS; ++i) loaded[i] = 2 * i < count ? loaded[i] : 0;
-#pragma unroll
-        for (u32 i = 0; i < LOADS; ++i) sums[i] += float_value<KIND>(loaded[i] ^ (signs << (31 - 2 * i) >> (32 - 8 * sizeof(Word)) & 1u << (8 * sizeof(Word) - 1)));
+        for (u32 at = 0; at < PAIR; at += sizeof(Word)) {
+            const u8* from = at < left ? own + u64(at / sizeof(Word)) * stride() : following + u64((at - left) / sizeof(Word)) * stride();
+            if (at < left || !is_last) lanes[at / 8] |= u64(__ldg(reinterpret_cast<const Word*>(from))) << at % 8 * 8;
+        }
+        return {lanes[0], lanes[1]};
     }
 };
 
-// `scratch` takes the sums of all the share's blocks, which are chained at the end.
+// The sums of all the share's blocks. They are chained at the end, since a leaf may reach across several planes.
+struct BlockSums {
+    const Share& share;
+    u64* words;
+
+    // Shuffled, so that like blocks of different planes are in different memory banks.
+    INLINE u64& at(u32 block, u32 lane) const { return words[(8 * block + lane) ^ (block / 2 ^ block / 32) % 16]; }
+
+    INLINE void clear() const {
+#pragma unroll 1
+        for (u32 at = threadIdx.x; at < (share.blocks() + 1) / 2 * 16; at += THREADS) words[at] = 0;
+    }
+    // To the two lanes that hold this offset. Integers give the same sum in any order.
+    INLINE void add(u32 offset, PairSum sum) const {
+        if (offset / BLOCK >= share.blocks()) return;
+        atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8), sum.low);
+        atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8 + 1), sum.high);
+    }
+    INLINE void add_pair(u32 offset, ulonglong2 data) const {
+        PairSum sum;
+        sum.add(data, stripe_key(offset % BLOCK / STRIPE, share.ends_leaf(offset / BLOCK)) + offset % STRIPE / 8);
+        add(offset, sum);
+    }
+};
+
+// Hashes the same pair of each stripe in one plane. There is a warp for each of the four.
+template <typename Word>
+struct PlaneHasher {
+    u32 offset;  // of its next pair
+    PairSum carried;  // of that block so far
+
+    INLINE PlaneHasher(u32 origin) : offset(origin + (threadIdx.x / 32 * PAIR - origin) % STRIPE) {}
+
+    // Takes the pairs that are whole in the tile's first `size` bytes of its plane. The tile begins at offset `start`.
+    INLINE void add(const u8* tile, u32 start, u32 size, const BlockSums& sums) {
+        const u32 count = max(int(size + STRIPE - PAIR - (offset - start)), 0) / STRIPE, first = offset % BLOCK / STRIPE;
+        if (!count) return;
+        const u8* own = tile + (offset - start) * GROUP + threadIdx.x % 32 * sizeof(Word);
+        const bool is_odd = ((offset - start) / sizeof(Word) + threadIdx.x) % 2, ends_leaf = sums.share.ends_leaf(offset / BLOCK);
+        PairSum total, of_next_block;
+        // By their number in the block, so that the whole warp needs the same key. Those before `first` are the next block's.
+#pragma unroll
+        for (u32 stripe = 0; stripe < 16; ++stripe) {
+            if (stripe == first) of_next_block = total;
+            const u32 later = (stripe - first) % 16;
+            const ulonglong2 data = pair(own + later * STRIPE * GROUP, is_odd);
+            PairSum with_it = total;
+            with_it.add(data, stripe_key(stripe, ends_leaf) + threadIdx.x / 32 * 2);
+            if (later < count) total = with_it;
+        }
+        carried.low += total.low - of_next_block.low;
+        carried.high += total.high - of_next_block.high;
+        if (first + count >= 16) sums.add(offset, carried), carried = of_next_block;
+        offset += count * STRIPE;
+    }
+
+    // Two planes of 16-bit values share a bank in every second row. So one reads its rows in swapped order.
+    INLINE static ulonglong2 pair(const u8* first, bool is_odd) {
+        auto quarter = [&](u32 number) -> u64 {
+            const u8* at = first + number * 4 * GROUP;
+            if (sizeof(Word) == 4) return read<u32>(at);
+            return __byte_perm(read<u16>(at + is_odd * 2 * GROUP), read<u16>(at + !is_odd * 2 * GROUP), is_odd ? 0x1054 : 0x5410);
+        };
+        return {quarter(0) | quarter(1) << 32, quarter(2) | quarter(3) << 32};
+    }
+};
+
+// Sketches 32 neighbouring values in each row of one plane. Rows are counted from the plane's start.
 template <Kind KIND, typename Word>
-INLINE void digest_strips(const Table<StridedJob, 1>& table, u8* rings, Lanes* scratch) {
-    constexpr u32 VALUES = BLOCK / sizeof(Word), TURNS_A_BLOCK = VALUES / COLUMNS;
+struct PlaneSketcher {
+    double sums[32] = {};
+
+    // The tile begins at offset `start`, and the plane has `left` bytes from there on.
+    INLINE void add(const u8* tile, u32 start, u32 left, const Signs& signs) {
+#pragma unroll 1
+        for (u32 at = threadIdx.x / 32 * 32; at < min(left, TURN) / sizeof(Word); at += COLUMNS) {
+            const u32 own_signs = signs.from(start / sizeof(Word) + at);
+            const Word* own = reinterpret_cast<const Word*>(tile) + at * GROUP + threadIdx.x % 32;
+#pragma unroll
+            for (u32 i = 0; i < 32; ++i) sums[i] += float_value<KIND>(own[i * GROUP] ^ (own_signs >> i & 1) << (8 * sizeof(Word) - 1));
+        }
+    }
+
+    // For all threads together: the group's sum of this thread's column. No thread may be using `scratch` any more.
+    INLINE double total(u8* scratch, u32 group, u32 plane_values) const {
+        double* rows = reinterpret_cast<double*>(scratch);
+#pragma unroll
+        for (u32 i = 0; i < 32; ++i)
+            if (threadIdx.x / 32 * 32 + i < COLUMNS) rows[threadIdx.x % 32 * COLUMNS + threadIdx.x / 32 * 32 + i] = sums[i];
+        __syncthreads();
+        const u32 shift = plane_values % COLUMNS;
+        u32 at = (threadIdx.x + COLUMNS - group % COLUMNS * shift % COLUMNS) % COLUMNS;
+        double sum = 0;
+#pragma unroll 8
+        for (u32 plane = 0; plane < GROUP; ++plane, at = min(at - shift, at - shift + COLUMNS)) sum += rows[plane * COLUMNS + at];
+        __syncthreads();
+        return threadIdx.x < COLUMNS ? sum : 0;
+    }
+};
+
+// A thread block hashes its share, and sketches the planes that begin in it. `memory` takes two tiles and the sums.
+template <Kind KIND, typename Word>
+INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     const StridedJob& job = table.job[0];
     const Share share(table.results, job);
-    const Signs signs(share, job.kind);
-    copy_constants();
-    keep(table.results, job, Strided(job, table.data[0]));
-    __syncthreads();
-
-    const u64 start = share.start / sizeof(Word);
-    const u32 plane = job.sizes[1], values = share.size / sizeof(Word), first_plane = start / plane, in_plane = start % plane;
-    const u32 to_tensors_end = min((job.size - share.start) / sizeof(Word), u64(1) << 31);
-    auto blocks_before = [&](u32 place) { return (min(place, values) + VALUES - 1) / VALUES; };
-    // A thread reads for strip `member` of a group, and hashes for strip `team`.
-    const u32 team = threadIdx.x / 16, member = threadIdx.x % STRIPS, offset = threadIdx.x / 32 * 32 + team % 2;
-    double sums[LOADS];
-
-    // Takes each strip from place `from` up to `to`, and further to the end of the last block that begins there.
-    auto take = [&](u32 group, u32 from, u32 to) {
-        StripReader<Word> reader(job, table.data[0], first_plane + group + member, in_plane + from + offset);
-        const u32 members_end = min((group + member) * plane + to, values), teams_end = blocks_before((group + team) * plane + to);
-        u32 block = blocks_before((group + team) * plane + from);
-        const u32 last = blocks_before(members_end) * VALUES;
-        u32 loaded[TURNS_A_BLOCK][LOADS], at = from;
-        auto load = [&](u32 set, u32 place) {
-            if (place < last) reader.load(loaded[set], to_tensors_end - min(place, to_tensors_end));
-        };
-#pragma unroll
-        for (u32 set = 0; set < TURNS_A_BLOCK; ++set) load(set, (group + member) * plane + at + offset + set * COLUMNS);
-#pragma unroll 1
-        for (;;) {
-#pragma unroll
-            for (u32 set = 0; set < TURNS_A_BLOCK; ++set) {
-                const u32 place = (group + member) * plane + at + offset;
-                if (place < last) reader.store(loaded[set], rings, place);
-                if (job.kind != NOT_SKETCHED && place < members_end) reader.template add<KIND>(loaded[set], sums, signs.from(place), members_end - place);
-                load(set, place + TURNS_A_BLOCK * COLUMNS);
-                at += COLUMNS;
-            }
-            __syncthreads();
-            const bool is_whole = block < teams_end && (block + 1) * VALUES <= (group + team) * plane + at;
-            sum_block<16>(rings + ((block % 2 * BLOCK + member * 16) ^ ring_of(team)), share.ends_leaf(block), scratch[block], is_whole);
-            block += is_whole;
-            if (!__syncthreads_or(block < teams_end || at < to)) return;
-        }
+    const Planes<Word> planes(job, table.data[0]);
+    const BlockSums sums{share, reinterpret_cast<u64*>(memory + 2 * TILE)};
+    const u32 first = share.start / planes.size, end = (share.start + share.size - 1) / planes.size + 1, width = planes.width();
+    auto origin_of = [&](u32 number) { return number * planes.size - u32(share.start); };
+    auto fill = [&](u32 group, u32 turn) {
+        if (threadIdx.x < HALF || turn * TURN >= planes.size) return;
+        if (width > 1) planes.template fill<uint4>(memory + turn % 2 * TILE, group, end, turn * TURN);
+        else planes.template fill<Word>(memory + turn % 2 * TILE, group, end, turn * TURN);
     };
+    const Signs signs(share.start, origin_of(end), job.kind);
+    copy_constants();
+    sums.clear();
+    keep(table.results, job, Strided(job, table.data[0]));
 
-    // Neighbouring thread blocks share sectors. They find them in the cache if they all begin where their planes do.
-    // That takes two more turns, which short planes do not repay.
-    const u32 opening = plane > 8 * COLUMNS ? (plane - in_plane) % plane / COLUMNS * COLUMNS : 0;
-    double sum = 0;
+    double column = 0;
 #pragma unroll 1
-    for (u32 group = 0; group * plane < values; group += STRIPS) {
-#pragma unroll
-        for (u32 i = 0; i < LOADS; ++i) sums[i] = 0;
+    for (u32 group = first - first % width; group < end; group += GROUP) {
+        const u32 number = group + threadIdx.x % 32, origin = origin_of(number);
+        const bool hashes = threadIdx.x < HALF && number < end, sketches = job.kind != NOT_SKETCHED && origin < share.size;
+        PlaneHasher<Word> hasher(origin);
+        PlaneSketcher<KIND, Word> sketcher;
 #pragma unroll 1
-        for (u32 part = 0; part < (opening ? 2 : 1); ++part) take(group, part ? 0 : opening, part ? opening : plane);
-        if (job.kind == NOT_SKETCHED) continue;
-        double* rows = reinterpret_cast<double*>(rings);
-        const u32 column = (start + (group + member) * plane + offset) % COLUMNS;
-#pragma unroll
-        for (u32 i = 0; i < LOADS; ++i)
-            if (offset + 2 * i < COLUMNS) rows[member * COLUMNS + min(column + 2 * i, column + 2 * i - COLUMNS)] = sums[i];
-        sum += column_sum(rows, STRIPS);
+        for (u32 turn = ~0u;;) {
+            fill(group, turn + 1);
+            if (turn != ~0u) {
+                const u8* tile = memory + turn % 2 * TILE;
+                const u32 start = origin + turn * TURN, left = planes.size - turn * TURN;
+                if (hashes) hasher.add(tile, start, min(left, TURN + PAIR - 1), sums);
+                if (sketches) sketcher.add(tile, start, left, signs);
+            }
+            await_copies();
+            __syncthreads();
+            if (++turn * TURN >= planes.size) break;
+        }
+        if (hashes) sums.add(hasher.offset, hasher.carried);
+        if (job.kind != NOT_SKETCHED) column += sketcher.total(memory, group, job.sizes[1]);
     }
-    const u32 first = threadIdx.x / 8 * LEAF_BLOCKS;
-    if (first < share.blocks()) chain(share, scratch + first, first, LEAF_BLOCKS, 0);
-    if (table.results.parts) project(table.results, sum, rings);
+
+    // What lies whole in no plane: pairs that reach across a plane's end, and the zeros that fill the last block.
+#pragma unroll 1
+    for (u32 number = first + threadIdx.x; number < end; number += THREADS)
+        if (const u32 left = origin_of(number + 1) % PAIR) sums.add_pair(origin_of(number + 1) - left, planes.across(number, left));
+    if (share.size % BLOCK) sums.add_pair(((share.size + PAIR - 1) / PAIR + threadIdx.x) * PAIR, {0, 0});
+    __syncthreads();
+    const u32 block = threadIdx.x / 8 * LEAF_BLOCKS;
+    if (block < share.blocks()) chain(share, block, LEAF_BLOCKS, 0, [&](u32 later, u32 lane) { return sums.at(block + later, lane); });
+    if (table.results.parts) project(table.results, column, memory);
 }

@@ -89,17 +89,17 @@ __device__ const RowSigns ROW_SIGN_BITS;
 constexpr u32 COLUMN_WORDS = 9;
 __shared__ u32 tile_signs[(LONGEST_SPAN * LEAF / 32 / TILE_WORDS + 3) * COLUMN_WORDS];
 
-// The signs of a share's values. A bit is set for -1.
+// The signs of the values in `size` bytes from a share's `start` on. A bit is set for -1.
 struct Signs {
     u32 first_word;  // of the share, in its first tile
 
     // For all threads together. A barrier must follow.
-    INLINE Signs(const Share& share, u32 kind) {
-        const u64 word = (share.start >> size_bits(kind)) / 32;
+    INLINE Signs(u64 start, u32 size, u32 kind) {
+        const u64 word = (start >> size_bits(kind)) / 32;
         const u32 first_tile = word / TILE_WORDS;
         first_word = word % TILE_WORDS;
         if (kind == NOT_SKETCHED) return;
-        const u32 tiles = (first_word + (share.size >> size_bits(kind)) / 32) / TILE_WORDS + 1;
+        const u32 tiles = (first_word + (size >> size_bits(kind)) / 32) / TILE_WORDS + 1;
 #pragma unroll 1
         for (u32 at = threadIdx.x / 32; at < tiles * COLUMN_WORDS; at += THREADS / 32) {
             const u32 column = (at % COLUMN_WORDS * 32 + threadIdx.x % 32) % COLUMNS;
@@ -107,7 +107,7 @@ struct Signs {
         }
     }
 
-    // Of the values from 32 * number on. Up to a stage past the share's end it may be asked, and gives any bits.
+    // Of the values from 32 * number on. Up to a stage past the end it may be asked, and gives any bits.
     INLINE u32 word(u32 number) const {
         const u32 tile = (first_word + number) / TILE_WORDS, in_tile = (first_word + number) % TILE_WORDS, column = 32 * in_tile % COLUMNS;
         const u32* own = tile_signs + tile * COLUMN_WORDS + column / 32;
@@ -121,16 +121,6 @@ struct Signs {
 // The value whose bits are the lowest of `bits`, for the kinds that are usual.
 template <Kind KIND>
 INLINE double float_value(u32 bits) { return KIND == F32 ? __uint_as_float(bits) : KIND == F16 ? half_value(bits) : bfloat_value(bits); }
-
-// For all threads together, once they have filled these rows: the sum of this thread's column.
-INLINE double column_sum(const double* rows, u32 count) {
-    __syncthreads();
-    double sum = 0;
-    if (threadIdx.x < COLUMNS)
-        for (u32 row = 0; row < count; ++row) sum += rows[row * COLUMNS + threadIdx.x];
-    __syncthreads();
-    return sum;
-}
 
 // Adds up values that come in their order, a stage at a time. A thread takes every COLUMNSth vector, so each place of
 // its vectors is always in the same column. A vector has 16 bytes of the usual kinds, and one value of any other.
@@ -190,7 +180,12 @@ struct Columns {
 #pragma unroll
         for (u32 i = 0; i < 8; ++i)
             if (i < width()) rows[threadIdx.x * width() + i] = sums[i];
-        return column_sum(rows, width());
+        __syncthreads();
+        double sum = 0;
+        if (threadIdx.x < COLUMNS)
+            for (u32 row = 0; row < width(); ++row) sum += rows[row * COLUMNS + threadIdx.x];
+        __syncthreads();
+        return sum;
     }
 };
 

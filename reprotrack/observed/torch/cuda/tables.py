@@ -17,9 +17,11 @@ MOST_DIMENSIONS = 8
 _JOB = struct.Struct("<Q5IBBH")
 _GEOMETRY = struct.Struct(f"<{3 + 2 * MOST_DIMENSIONS}Q")
 TABLE_SIZES = {"digest_few": 4, "digest_many": 101, "digest_runs": 21, "digest_strided": 21, "digest_interleaved": 1}
-RINGS_BYTES = 36 << 10  # of the shared memory that digest_interleaved declares
-_STRIPS = 16
-_SCRATCH_A_LEAF = LEAF // BLOCK * 64  # eight sums a block
+DECLARED_SHARED = 4 << 10  # bytes that digest_interleaved takes beside what its launch gives it
+_GROUP = 32  # planes
+_TILES = 2 * _GROUP * BLOCK
+_TURN = 4 * COLUMNS
+_SUMS_A_LEAF = LEAF // BLOCK * 64  # bytes
 _SECTOR = 32  # bytes that a GPU reads at least
 # The Kind of each dtype's real components.
 _KINDS = {
@@ -31,8 +33,7 @@ _KINDS = {
 # at once, and is busy to the end if their number is a multiple of it.
 _WAVE = 528
 _LONGEST_SPAN = 32
-_FEWEST_INTERLEAVED_LEAVES = 16
-_SMALLEST_PLANE = 2 * COLUMNS
+_LEAVES_A_TURN = 8  # that digest_strided reads of interleaved planes while digest_interleaved takes one turn
 _LONG_RUN = 16 * BLOCK  # a stage
 
 
@@ -66,8 +67,8 @@ def tables(jobs: Sequence[DigestJob], shared_limit: int) -> Iterator[Table]:
     for job in jobs:
         if job.strides is None:
             continue
-        if span := _interleaved_span(job, shared_limit - RINGS_BYTES):
-            yield _table("digest_interleaved", [job], span, span * _SCRATCH_A_LEAF)
+        if span := _interleaved_span(job, shared_limit):
+            yield _table("digest_interleaved", [job], span, _shared_bytes(span))
         else:
             run, _ = _geometry(job)[0]
             others["digest_runs" if run >= _LONG_RUN else "digest_strided"].append(job)
@@ -128,24 +129,29 @@ def _packed_geometry(dimensions: list[tuple[int, int]]) -> bytes:
     return _GEOMETRY.pack(len(dimensions), *sizes, *strides)
 
 
-def _interleaved_span(job: DigestJob, scratch_limit: int) -> int:
+def _shared_bytes(span: int) -> int:
+    return _TILES + span * _SUMS_A_LEAF
+
+
+def _interleaved_span(job: DigestJob, shared_limit: int) -> int:
     """0 unless digest_interleaved can read the tensor, and is the quicker way."""
     plan = job.plan
-    if plan.form.dtype not in LOSS_DTYPES or plan.itemsize > 4 or plan.leaves < _FEWEST_INTERLEAVED_LEAVES:
-        return 0
     dimensions = _geometry(job)
-    if len(dimensions) not in (3, 4):
+    if plan.form.dtype not in LOSS_DTYPES or plan.itemsize > 4 or len(dimensions) not in (3, 4):
         return 0
     (run, _), (plane, stride), (_, between_planes) = dimensions[:3]
     plane_bytes = plane * plan.itemsize
-    if not (run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32 and plane >= _SMALLEST_PLANE):
+    if not (run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32):
         return 0
-    group = _STRIPS * plane_bytes
+    if not 16 <= plane_bytes <= _LONGEST_SPAN * LEAF // 4:
+        return 0
 
-    def in_use(span: int) -> float:
-        """Strips are read in whole groups. This is the part of them that lies in the share."""
-        return span * LEAF / (_ceil(span * LEAF, group) * group)
+    def turns(span: int) -> float:
+        """Of the whole launch. A share begins anywhere in a plane, and its first group anywhere in a vector of them."""
+        groups = _ceil(_ceil(span * LEAF, plane_bytes) + 16 // plan.itemsize, _GROUP)
+        at_once = _WAVE // 4 * min(2, shared_limit // (_shared_bytes(span) + DECLARED_SHARED))
+        return groups * (_ceil(plane_bytes, _TURN) + 1) * max(1, plan.leaves / span / at_once)
 
-    spans = range(1, min(16, scratch_limit // _SCRATCH_A_LEAF) + 1)
-    span = max(spans, key=lambda span: min(in_use(span), 0.9), default=0)  # the shortest that is good enough
-    return span if span and in_use(span) >= 1 / 4 else 0
+    spans = [span for span in range(_LONGEST_SPAN, 0, -1) if _shared_bytes(span) + DECLARED_SHARED <= shared_limit]
+    span = min(spans, key=turns, default=0)
+    return span if span and turns(span) * _LEAVES_A_TURN <= plan.leaves else 0

@@ -27,8 +27,6 @@ __device__ const u64 CONSTANTS[CONSTANT_COUNT] = {
 // A copy. The compiler would keep all that a thread uses of the original in registers, and run out of them.
 __shared__ u64 constants[CONSTANT_COUNT];
 
-typedef u64 Lanes[8];
-
 INLINE u64 halves_product(u64 x) { return u64(u32(x)) * u32(x >> 32); }
 
 // A barrier must follow.
@@ -36,36 +34,39 @@ INLINE void copy_constants() {
     if (threadIdx.x < CONSTANT_COUNT) constants[threadIdx.x] = CONSTANTS[threadIdx.x];
 }
 
-// For all threads of a warp together, in teams of 8 or 16. A thread takes two lanes of some stripes, from `own` on.
-template <u32 TEAM>
-INLINE void sum_block(const u8* own, bool ends_leaf, u64* sums, bool is_wanted = true) {
-    constexpr u32 STRIPES = TEAM / 4;  // at once
-    const u32 stripe = threadIdx.x % TEAM / 4, lane = threadIdx.x % 4 * 2;
+// Of a stripe's first lane. The others' follow it.
+INLINE const u64* stripe_key(u32 stripe, bool block_ends_leaf) { return constants + (stripe == 15 && block_ends_leaf ? LAST_STRIPE : stripe); }
+
+// Of two neighbouring lanes.
+struct PairSum {
     u64 low = 0, high = 0;
-#pragma unroll
-    for (u32 first = 0; first < 16; first += STRIPES) {
-        const ulonglong2 data = read<ulonglong2>(own + 64 * first);
-        const u64* key = constants + (first == 16 - STRIPES && stripe == STRIPES - 1 && ends_leaf ? LAST_STRIPE : first + stripe) + lane;
+
+    INLINE void add(ulonglong2 data, const u64* key) {
         low += data.y + halves_product(data.x ^ key[0]);
         high += data.x + halves_product(data.y ^ key[1]);
     }
-    const bool odd = stripe % 2;
-    u64 total = (odd ? high : low) + __shfl_xor_sync(~0u, odd ? low : high, 4);
-    if (TEAM == 16) total += __shfl_xor_sync(~0u, total, 8);
-    if (is_wanted && stripe < 2) sums[lane + odd] = total;
+};
+
+// For all threads of a warp together, in teams of eight. A thread takes two lanes of every second stripe, from `own` on.
+INLINE void sum_block(const u8* own, bool ends_leaf, u64* sums) {
+    const u32 odd = threadIdx.x / 4 % 2, lane = threadIdx.x % 4 * 2;
+    PairSum sum;
+#pragma unroll
+    for (u32 even = 0; even < 16; even += 2) sum.add(read<ulonglong2>(own + 64 * even), stripe_key(even + odd, even == 14 && ends_leaf) + lane);
+    sums[lane + odd] = (odd ? sum.high : sum.low) + __shfl_xor_sync(~0u, odd ? sum.low : sum.high, 4);
 }
 
 // For eight threads together. Takes the sums of the share's blocks from `first` on, at most `most` and all in one leaf.
-// It goes on from `state` and returns the next, or stores the hash if the leaf ends.
-INLINE u64 chain(const Share& share, const Lanes* sums, u32 first, u32 most, u64 state) {
+// `sum(n, lane)` is that of the nth. It goes on from `state` and returns the next, or stores the hash if the leaf ends.
+template <typename Sum>
+INLINE u64 chain(const Share& share, u32 first, u32 most, u64 state, Sum sum) {
     const u32 lane = threadIdx.x % 8, team = 0xFFu << (threadIdx.x & 24), count = min(share.blocks() - first, most);
     const bool ends = share.ends_leaf(first + count - 1);
     const u64 key = constants[SCRAMBLE + lane];
-    const u64* own = *sums + lane;
-    state = (first % LEAF_BLOCKS ? state : constants[START + lane]) + *own;
+    state = (first % LEAF_BLOCKS ? state : constants[START + lane]) + sum(0, lane);
     auto scrambled = [&] { return (state ^ (state >> 47) ^ key) * 0x9E3779B1ull; };
 #pragma unroll 5
-    for (u32 block = 1; block < count; ++block) state = scrambled() + *(own += 8);
+    for (u32 block = 1; block < count; ++block) state = scrambled() + sum(block, lane);
     if (!ends) return scrambled();
     state ^= constants[MERGE + lane];
     const u64 partner = __shfl_xor_sync(team, state, 1);
