@@ -29,22 +29,6 @@ struct Planes {
     // How many can be copied together.
     INLINE u32 width() const { return (u64(data) | job.strides[1] | job.strides[3] | job.sizes[2] * sizeof(Word)) % 16 ? 1 : 16 / sizeof(Word); }
 
-    // For the upper half of the threads: copies a tile from `start` bytes into each plane on. Zeros follow a plane's end.
-    template <typename Vector>
-    INLINE void fill(u8* tile, u32 group, u32 end, u32 start) const {
-        constexpr u32 ACROSS = GROUP * sizeof(Word) / sizeof(Vector), DOWN = HALF / ACROSS;
-        const u32 taker = threadIdx.x - HALF, number = group + taker % ACROSS * (GROUP / ACROSS), row = start / sizeof(Word) + taker / ACROSS;
-        if (number >= end) return;
-        const u8* from = address(number) + u64(row) * stride();
-        u8* to = tile + taker * sizeof(Vector);
-        const int left = size / sizeof(Word) - row;
-#pragma unroll 16
-        for (int down = 0; down < int(BLOCK / sizeof(Word)); down += DOWN, from += u64(stride()) * DOWN, to += HALF * sizeof(Vector)) {
-            if (down < left) begin_copy<Vector>(to, from);
-            else *reinterpret_cast<Vector*>(to) = {};
-        }
-    }
-
     // The pair that begins `left` bytes before the end of this plane. Zeros follow the tensor's end.
     INLINE ulonglong2 across(u32 number, u32 left) const {
         const u8 *own = address(number) + u64((size - left) / sizeof(Word)) * stride(), *following = address(number + 1);
@@ -56,6 +40,57 @@ struct Planes {
             if (at < left || !is_last) lanes[at / 8] |= u64(__ldg(reinterpret_cast<const Word*>(from))) << at % 8 * 8;
         }
         return {lanes[0], lanes[1]};
+    }
+};
+
+// The upper half of the threads copies a group's tiles, one after the other. Zeros follow a plane's end.
+template <typename Word>
+struct TileCopy {
+    const u8* from;
+    const u32 stride, width;
+    int left;  // values of its plane, from there on
+
+    INLINE TileCopy(const Planes<Word>& planes, u32 group, u32 end) : stride(planes.stride()), width(planes.width()) {
+        const u32 taker = (threadIdx.x - HALF) * width, number = group + taker % GROUP;
+        from = threadIdx.x >= HALF && number < end ? planes.address(number) + u64(taker / GROUP) * stride : nullptr;
+        left = planes.size / sizeof(Word) - taker / GROUP;
+    }
+
+    INLINE void begin(u8* tile) {
+        if (!from) return;
+        if (width > 1) copy<uint4>(tile);
+        else copy<Word>(tile);
+        from += u64(stride) * (TURN / sizeof(Word));
+        left -= TURN / sizeof(Word);
+    }
+
+    template <typename Vector>
+    INLINE void copy(u8* tile) const {
+        constexpr int DOWN = HALF * sizeof(Vector) / sizeof(Word) / GROUP, AT_ONCE = 16;
+        Vector* to = reinterpret_cast<Vector*>(tile) + (threadIdx.x - HALF);
+        u32 step = stride;
+        asm volatile("" : "+r"(step));  // or the compiler keeps its multiples in registers, and runs out of them
+#pragma unroll 1
+        for (int row = 0; row < int(BLOCK / sizeof(Word)); row += AT_ONCE * DOWN, to += AT_ONCE * HALF) {
+            const u8* first = from + u64(step) * row;
+            if (sizeof(Vector) > 2 && row + AT_ONCE * DOWN <= left) {
+#pragma unroll
+                for (u32 i = 0; i < AT_ONCE; ++i) begin_copy<Vector>(reinterpret_cast<u8*>(to + i * HALF), first + u64(step) * (i * DOWN));
+            } else if (sizeof(Vector) > 2) {
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; ++i)
+                    if (row + i * DOWN >= left) to[i * HALF] = {};
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; ++i)
+                    if (row + i * DOWN < left) begin_copy<Vector>(reinterpret_cast<u8*>(to + i * HALF), first + u64(step) * (i * DOWN));
+            } else {
+                u32 loaded[AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; ++i) loaded[i] = __ldg(reinterpret_cast<const u16*>(first + (long long)(step) * min(i * DOWN, left - 1 - row)));
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; ++i) *reinterpret_cast<u16*>(to + i * HALF) = row + i * DOWN < left ? loaded[i] : 0;
+            }
+        }
     }
 };
 
@@ -168,11 +203,6 @@ INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     const BlockSums sums{share, reinterpret_cast<u64*>(memory + 2 * TILE)};
     const u32 first = share.start / planes.size, end = (share.start + share.size - 1) / planes.size + 1, width = planes.width();
     auto origin_of = [&](u32 number) { return number * planes.size - u32(share.start); };
-    auto fill = [&](u32 group, u32 turn) {
-        if (threadIdx.x < HALF || turn * TURN >= planes.size) return;
-        if (width > 1) planes.template fill<uint4>(memory + turn % 2 * TILE, group, end, turn * TURN);
-        else planes.template fill<Word>(memory + turn % 2 * TILE, group, end, turn * TURN);
-    };
     const Signs signs(share.start, origin_of(end), job.kind);
     copy_constants();
     sums.clear();
@@ -183,11 +213,12 @@ INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     for (u32 group = first - first % width; group < end; group += GROUP) {
         const u32 number = group + threadIdx.x % 32, origin = origin_of(number);
         const bool hashes = threadIdx.x < HALF && number < end, sketches = job.kind != NOT_SKETCHED && origin < share.size;
+        TileCopy<Word> copy(planes, group, end);
         PlaneHasher<Word> hasher(origin);
         PlaneSketcher<KIND, Word> sketcher;
 #pragma unroll 1
         for (u32 turn = ~0u;;) {
-            fill(group, turn + 1);
+            if ((turn + 1) * TURN < planes.size) copy.begin(memory + (turn + 1) % 2 * TILE);
             if (turn != ~0u) {
                 const u8* tile = memory + turn % 2 * TILE;
                 const u32 start = origin + turn * TURN, left = planes.size - turn * TURN;
