@@ -1,5 +1,7 @@
 """Layouts that take different ways through the kernels, and lists of tensors whose launches are prepared once."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.observed.torch.tensor_lists import TensorList
 from reprotrack.schema.sites import Form
 from tests.observed.torch.test_digest import DEVICES, logical_bytes, reference
-from tests.observed.torch.test_sketches import SITE, check, in_one_launch
+from tests.observed.torch.test_sketches import SITE, check, digested, in_one_launch
 
 HOPPER_SHARED = 227 << 10
 
@@ -19,25 +21,27 @@ def channels_last(*shape):
     return lambda make: make(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
 
-# name: (the kernel that reads it as float32, its maker)
 LAYOUTS = {
-    "activations": ("digest_interleaved", channels_last(3, 64, 56, 56)),
-    "odd planes and channels": ("digest_interleaved", channels_last(5, 21, 73, 71)),
-    "planes of two blocks": ("digest_interleaved", channels_last(9, 130, 16, 32)),
-    "planes of a leaf and more": ("digest_interleaved", channels_last(2, 17, 150, 131)),
-    "some channels of one image": ("digest_interleaved", lambda make: make(1, 97, 99, 80).movedim(-1, 1)[:, 3:70]),
-    "transposed matrix": ("digest_interleaved", lambda make: make(1031, 600).T),
-    "small planes": ("digest_strided", channels_last(8, 200, 7, 7)),
-    "weights": ("digest_strided", channels_last(70, 64, 3, 3)),
-    "images": ("digest_strided", channels_last(2, 3, 224, 224)),
-    "padded rows": ("digest_runs", lambda make: make(2, 9, 50304)[:, 1:, :50257]),
-    "the ends of rows": ("digest_runs", lambda make: make(70, 9001)[:, 3:]),
-    "rows of a stage and a value": ("digest_runs", lambda make: make(3, 7, 16390)[:, 2:, 1:16386]),
-    "many short rows": ("digest_strided", lambda make: make(3, 40_000, 3)[:, 5:, :2]),
-    "attention heads": ("digest_strided", lambda make: make(3, 100, 6, 64).transpose(1, 2)),
-    "shuffled pixels": ("digest_strided", lambda make: make(2, 3, 2, 2, 20, 30).permute(0, 1, 4, 2, 5, 3)),
-    "ten dimensions": ("digest_strided", lambda make: make(*[3] * 10).permute(*range(9, -1, -1))),
+    "activations": channels_last(3, 64, 56, 56),
+    "odd planes and channels": channels_last(5, 21, 73, 71),
+    "odd planes": channels_last(5, 48, 35, 35),
+    "planes of two blocks": channels_last(9, 136, 16, 32),
+    "planes that end in the next tile": channels_last(9, 40, 1, 505),
+    "planes of a leaf and more": channels_last(2, 17, 150, 131),
+    "some channels of one image": lambda make: make(1, 97, 99, 80).movedim(-1, 1)[:, 3:70],
+    "transposed matrix": lambda make: make(1031, 600).T,
+    "small planes": channels_last(8, 200, 7, 7),
+    "weights": channels_last(70, 64, 3, 3),
+    "images": channels_last(2, 3, 224, 224),
+    "padded rows": lambda make: make(2, 9, 50304)[:, 1:, :50257],
+    "the ends of rows": lambda make: make(70, 9001)[:, 3:],
+    "rows of a stage and a value": lambda make: make(3, 7, 16390)[:, 2:, 1:16386],
+    "many short rows": lambda make: make(3, 40_000, 3)[:, 5:, :2],
+    "attention heads": lambda make: make(3, 100, 6, 64).transpose(1, 2),
+    "shuffled pixels": lambda make: make(2, 3, 2, 2, 20, 30).permute(0, 1, 4, 2, 5, 3),
+    "ten dimensions": lambda make: make(*[3] * 10).permute(*range(9, -1, -1)),
 }
+without_values = partial(torch.empty, device="meta")
 
 
 def job(number, tensor):
@@ -45,40 +49,68 @@ def job(number, tensor):
     return tables.DigestJob(number, plan, None if tensor.is_contiguous() else tensor.stride(), 0, None, True)
 
 
-@pytest.mark.parametrize("name", list(LAYOUTS)[:-1])
-def test_each_layout_goes_to_the_kernel_that_is_made_for_it(name):
-    kernel, layout = LAYOUTS[name]
-    (table,) = tables.tables([job(0, layout(torch.empty))], HOPPER_SHARED)
+@pytest.mark.parametrize(
+    ("kernel", "layout"),
+    [
+        ("digest_interleaved", channels_last(128, 256, 56, 56)),
+        ("digest_interleaved", channels_last(128, 1024, 14, 14)),
+        ("digest_interleaved", channels_last(32, 128, 128, 128)),
+        ("digest_interleaved", lambda make: make(8192, 8192).T),
+        ("digest_strided", channels_last(1, 16, 300, 300)),  # too few planes to keep a GPU busy
+        ("digest_strided", channels_last(512, 512, 3, 3)),
+        ("digest_strided", channels_last(128, 3, 224, 224)),
+        ("digest_strided", LAYOUTS["attention heads"]),
+        ("digest_runs", LAYOUTS["padded rows"]),
+    ],
+)
+def test_each_layout_goes_to_the_kernel_that_is_made_for_it(kernel, layout):
+    (table,) = tables.tables([job(0, layout(without_values))], HOPPER_SHARED)
     assert table.kernel == kernel
-    assert table.shared_bytes + tables.RINGS_BYTES <= HOPPER_SHARED
 
 
-def test_a_gpu_with_little_shared_memory_is_not_asked_for_more():
-    for _, layout in list(LAYOUTS.values())[:-1]:
-        (table,) = tables.tables([job(0, layout(torch.empty))], 48 << 10)
-        assert table.shared_bytes + tables.RINGS_BYTES <= 48 << 10
+@pytest.mark.parametrize("limit", [48 << 10, 64 << 10, 99 << 10, 163 << 10, HOPPER_SHARED])
+def test_no_gpu_is_asked_for_more_shared_memory_than_it_has(limit):
+    for side in (14, 56, 112, 224):
+        (table,) = tables.tables([job(0, channels_last(64, 256, side, side)(without_values))], limit)
+        assert table.shared_bytes + tables.DECLARED_SHARED <= limit
 
 
 def test_every_tensor_of_a_model_is_in_one_of_a_few_launches_that_fit_an_argument():
     tensors = [torch.empty(size, device="meta") for size in [1, 768, 768 * 768, 30522 * 768] * 60]
-    tensors += [LAYOUTS["weights"][1](torch.empty)] * 30
+    tensors += [LAYOUTS["weights"](torch.empty)] * 30
     found = list(tables.tables([job(number, tensor) for number, tensor in enumerate(tensors)], HOPPER_SHARED))
     assert [table.kernel for table in found] == ["digest_many"] * 3 + ["digest_strided"] * 2
     assert sorted(number for table in found for number in table.numbers) == list(range(len(tensors)))
-    assert max(24 + 8 * len(table.numbers) + len(table.tail) for table in found) <= 4096
+    assert max(32 + 8 * len(table.numbers) + len(table.tail) for table in found) <= 4096
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "int8"])
-def test_every_layout_has_the_digest_and_sketch_of_its_row_major_values(dtype):
+@pytest.mark.parametrize("interleaved", ["wherever it can", "as on a small GPU", "never"])
+def test_every_layout_has_the_digest_and_sketch_of_its_row_major_values(monkeypatch, dtype, interleaved):
+    monkeypatch.setattr(tables, "_LEAVES_A_TURN", LEAF if interleaved == "never" else 0)
+    if interleaved == "as on a small GPU":
+        monkeypatch.setattr(tables, "_WAVE", 4)
+
     def make(*shape):
         return torch.randn(shape, device="cuda").mul(30).to(getattr(torch, dtype))
 
-    tensors = [layout(make) for _, layout in LAYOUTS.values()]
+    tensors = [layout(make) for layout in LAYOUTS.values()]
     entries = in_one_launch(tensors)
     assert dict(zip(LAYOUTS, entries[1::4], strict=True)) == dict(zip(LAYOUTS, map(reference, tensors), strict=True))
     for sketch, tensor in zip(entries[3::4], tensors, strict=True):
         check(sketch, tensor)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("side", [7, 14, 56])
+def test_more_thread_blocks_than_a_gpu_runs_at_once_pass_their_leaves_on(monkeypatch, dtype, side):
+    monkeypatch.setattr(tables, "_LEAVES_A_TURN", 0)
+    tensor = channels_last(600_000 // side**2, 200, side, side)(partial(torch.randn, dtype=dtype, device="cuda"))
+    (expected,) = digested([tensor.contiguous()], room=1 << 20)
+    for found in digested([tensor] * 3, room=1 << 20):
+        assert (found.digest, found.kept) == (expected.digest, expected.kept)
 
 
 def resized(tensor):

@@ -1,7 +1,7 @@
 // XXH3-64 of each 64 KiB leaf of many tensors, and their sketches. The host combines the leaves' hashes, and adds up
 // the parts of a sketch.
 //
-// A thread block takes a share: `span` leaves of one tensor. The kernels differ in how they read it.
+// A thread block takes a share of one tensor. The kernels differ in how they read it.
 //
 // Results go to zeroed, pinned host memory. A hash is stored after its thread block's share of the kept elements, and a
 // sketch has -0 in place of +0. So the host knows that a launch is done once no word of its hashes and parts is zero.

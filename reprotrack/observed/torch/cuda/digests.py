@@ -35,8 +35,8 @@ def _aligned(size: int) -> int:
 class Batch:
     """Tensors that are digested together, with all that can be worked out before their addresses are known.
 
-    Its results take one stretch of a page: every leaf's hash, every thread block's part of a sketch, and the kept
-    elements. The kernels write there, so it is done once no word of the first two is zero.
+    Its results take one stretch of a page: every leaf's hash, every thread block's part of a sketch, the kept
+    elements and the kernels' relay. They write there, so it is done once no word of the first two is zero.
     """
 
     def __init__(self, launcher: DigestLauncher, requests: Requests, sketch: bool) -> None:
@@ -59,9 +59,12 @@ class Batch:
         self._first_parts = array("q")  # of each tensor, in the order of the launches
         order: list[int] = []
         parts = 0
+        relay_end = kept_end
         for table in tables(jobs, launcher.shared_limit):
-            packer = struct.Struct(f"<{3 + len(table.numbers)}Q{len(table.tail)}s")
-            self._launches.append((launcher.kernels[table.kernel], packer, table, 8 * hashes + parts * SKETCH_BYTES))
+            packer = struct.Struct(f"<{4 + len(table.numbers)}Q{len(table.tail)}s")
+            parts_at = 8 * hashes + parts * SKETCH_BYTES
+            self._launches.append((launcher.kernels[table.kernel], packer, table, parts_at, relay_end))
+            relay_end += table.relay_bytes
             self._first_parts.extend(parts + first for first in table.first_blocks)
             order += table.numbers
             parts += table.blocks
@@ -70,7 +73,7 @@ class Batch:
         self._parts = parts if any(job.sketch for job in jobs) else 0
         self._words = hashes + self._parts * (PROJECTIONS + 1)
         self._kept_at = _aligned(8 * self._words)
-        self.size = self._kept_at + kept_end
+        self.size = self._kept_at + relay_end
 
         self._seeds = [plan.seed for plan in plans]
         self._leaf_hashes = struct.Struct("".join(f"{8 * plan.leaves}s" for plan in plans))
@@ -81,8 +84,9 @@ class Batch:
         """Returns the tensors' entries. The first has a ticket for its digest, and this batch for its kept bytes."""
         page, offset, stream = self._reserve(self.size)
         start = page.address + offset
-        for kernel, packer, table, parts_at in self._launches:
-            results = start, self._parts and start + parts_at, start + self._kept_at
+        kept = start + self._kept_at
+        for kernel, packer, table, parts_at, relay_at in self._launches:
+            results = start, self._parts and start + parts_at, kept, kept + relay_at
             packer.pack_into(kernel.argument, 0, *results, *map(addresses.__getitem__, table.numbers), table.tail)
             kernel.launch(stream, table.blocks, 1, table.shared_bytes)
         entries = self._entries.copy()

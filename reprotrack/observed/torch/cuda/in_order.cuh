@@ -14,7 +14,7 @@ INLINE void digest_in_order(const AnyTable& table) {
     __shared__ u64 sums[2][STAGE_BLOCKS][8];
     const u32 found = table.find();
     const auto& job = table.job[found];
-    const Share share(table.results, job);
+    const Share share(table.results, job, (blockIdx.x - job.first_block) * job.span, job.span);
     Source source(job, table.data[found]);
     auto stage = [&](u32 turn) { return reinterpret_cast<u8*>(stages[turn % 2]); };
     auto size = [&](u32 turn) { return min(share.size - turn * STAGE, STAGE); };
@@ -25,7 +25,7 @@ INLINE void digest_in_order(const AnyTable& table) {
     const Signs signs(share.start, share.size, kind);
     Columns columns(share, kind);
     copy_constants();
-    keep(table.results, job, source);
+    keep(table.results, job, source, (u32((job.size - 1) / LEAF) + job.span) / job.span);
     __syncthreads();
     u64 state = 0;
 #pragma unroll 1
@@ -36,8 +36,12 @@ INLINE void digest_in_order(const AnyTable& table) {
         if (turn < turns) source.finish(stage(turn), size(turn));
         __syncthreads();
         if (turn + 1 < turns) source.fill(stage(turn + 1), share.start + (turn + 1) * STAGE, size(turn + 1));
-        if (turn && threadIdx.x >= THREADS - 8)
-            state = chain(share, (turn - 1) * STAGE_BLOCKS, STAGE_BLOCKS, state, [&](u32 block, u32 lane) { return sums[(turn - 1) % 2][block][lane]; });
+        if (turn && threadIdx.x >= THREADS - 8) {
+            const u32 first = (turn - 1) * STAGE_BLOCKS, count = min(share.blocks() - first, STAGE_BLOCKS);
+            const u64* own = sums[(turn - 1) % 2][0] + threadIdx.x % 8;
+            state = chain(first % LEAF_BLOCKS ? scrambled(state) : first_state(), count, [&](u32 block) { return own[8 * block]; });
+            if (share.ends_leaf(first + count - 1)) store_hash(share, first + count - 1, state);
+        }
         if (turn == turns) break;
         const u32 block = threadIdx.x / 8;
         if (threadIdx.x < HALF)

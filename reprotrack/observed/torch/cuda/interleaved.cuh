@@ -1,9 +1,9 @@
 // Digests a tensor whose planes are interleaved, as those of a channels-last image are. The dimensions of its job are a
 // value, a plane, the planes that lie side by side, and one more.
 //
-// Read in order, each value would cost a memory sector. So the planes that reach into the share are read in groups of
-// 32, a tile at a time. A tile lies in shared memory as it does in the tensor, and each of a warp's threads reads one
-// plane of it, from a memory bank of its own. Offsets are in bytes from the share's start, and may lie before it.
+// Read in order, each value would cost a memory sector. So a thread block takes whole planes, and reads 32 of them
+// together, a tile at a time. A tile lies in shared memory as it does in the tensor, and each of a warp's threads reads
+// one plane of it, from a memory bank of its own. Offsets are in bytes from the start of the thread block's first leaf.
 
 #pragma once
 #include "sketch.cuh"
@@ -94,21 +94,22 @@ struct TileCopy {
     }
 };
 
-// The sums of all the share's blocks. They are chained at the end, since a leaf may reach across several planes.
+// The sums of all the blocks that its planes reach into. They are chained at the end, since a leaf may reach across several planes.
 struct BlockSums {
     const Share& share;
     u64* words;
+    u32 count;  // of blocks
 
     // Shuffled, so that like blocks of different planes are in different memory banks.
     INLINE u64& at(u32 block, u32 lane) const { return words[(8 * block + lane) ^ (block / 2 ^ block / 32) % 16]; }
 
     INLINE void clear() const {
 #pragma unroll 1
-        for (u32 at = threadIdx.x; at < (share.blocks() + 1) / 2 * 16; at += THREADS) words[at] = 0;
+        for (u32 at = threadIdx.x; at < (count + 1) / 2 * 16; at += THREADS) words[at] = 0;
     }
     // To the two lanes that hold this offset. Integers give the same sum in any order.
     INLINE void add(u32 offset, PairSum sum) const {
-        if (offset / BLOCK >= share.blocks()) return;
+        if (offset / BLOCK >= count) return;
         atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8), sum.low);
         atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8 + 1), sum.high);
     }
@@ -194,26 +195,55 @@ struct PlaneSketcher {
     }
 };
 
-// A thread block hashes its share, and sketches the planes that begin in it. `memory` takes two tiles and the sums.
+// Where one thread block's planes end within a leaf, the next goes on from its state. That travels through the zeroed
+// results, in halves that are marked so as not to be zero. A thread block waits only for the one before it, which the
+// GPU has begun earlier.
+struct Relay {
+    static constexpr u64 MARK = 1ull << 32;
+    volatile u64* words;
+
+    INLINE Relay(const Results& results, u32 sender) : words(results.relay + 16 * u64(sender) + threadIdx.x % 8) {}
+    INLINE void send(u64 state) const { words[0] = MARK | u32(state), words[8] = MARK | state >> 32; }
+    INLINE u64 receive() const {
+        u64 low, high;
+        do low = words[0], high = words[8];
+        while (!low || !high);
+        return high << 32 | u32(low);
+    }
+};
+
+// A team takes each leaf. The first goes to the last warp, which has no other, so that no sending waits for a receiving.
+INLINE void chain_leaves(const Results& results, const BlockSums& sums, u32 begin, u32 end) {
+    const u32 leaf = (threadIdx.x / 8 + 1) % (THREADS / 8);
+    if (leaf * LEAF >= end) return;
+    const u32 first = leaf ? leaf * LEAF_BLOCKS : begin / BLOCK, last = min((leaf + 1) * LEAF_BLOCKS, sums.count) - 1;
+    u64 state = leaf || !begin ? first_state() : Relay(results, blockIdx.x - 1).receive();
+    state = chain(state, last + 1 - first, [&](u32 block) { return sums.at(first + block, threadIdx.x % 8); });
+    if (min((leaf + 1) * LEAF, sums.share.size) <= end) store_hash(sums.share, last, state);
+    else Relay(results, blockIdx.x).send(state);
+}
+
+// `memory` takes two tiles and the sums.
 template <Kind KIND, typename Word>
 INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     const StridedJob& job = table.job[0];
-    const Share share(table.results, job);
     const Planes<Word> planes(job, table.data[0]);
-    const BlockSums sums{share, reinterpret_cast<u64*>(memory + 2 * TILE)};
-    const u32 first = share.start / planes.size, end = (share.start + share.size - 1) / planes.size + 1, width = planes.width();
+    const u32 first_plane = blockIdx.x * job.span, end_plane = min(first_plane + job.span, u32(job.sizes[2] * job.sizes[3]));
+    const Share share(table.results, job, u64(first_plane) * planes.size / LEAF, LONGEST_SPAN);
     auto origin_of = [&](u32 number) { return number * planes.size - u32(share.start); };
-    const Signs signs(share.start, origin_of(end), job.kind);
+    const u32 end = origin_of(end_plane);
+    const BlockSums sums{share, reinterpret_cast<u64*>(memory + 2 * TILE), min(end / BLOCK + 1, share.blocks())};
+    const Signs signs(share.start, end, job.kind);
     copy_constants();
     sums.clear();
-    keep(table.results, job, Strided(job, table.data[0]));
+    keep(table.results, job, Strided(job, table.data[0]), gridDim.x);
 
     double column = 0;
 #pragma unroll 1
-    for (u32 group = first - first % width; group < end; group += GROUP) {
-        const u32 number = group + threadIdx.x % 32, origin = origin_of(number);
-        const bool hashes = threadIdx.x < HALF && number < end, sketches = job.kind != NOT_SKETCHED && origin < share.size;
-        TileCopy<Word> copy(planes, group, end);
+    for (u32 group = first_plane; group < end_plane; group += GROUP) {
+        const u32 origin = origin_of(group + threadIdx.x % 32);
+        const bool hashes = threadIdx.x < HALF && origin < end, sketches = job.kind != NOT_SKETCHED && origin < end;
+        TileCopy<Word> copy(planes, group, end_plane);
         PlaneHasher<Word> hasher(origin);
         PlaneSketcher<KIND, Word> sketcher;
 #pragma unroll 1
@@ -233,13 +263,11 @@ INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
         if (job.kind != NOT_SKETCHED) column += sketcher.total(memory, group, job.sizes[1]);
     }
 
-    // What lies whole in no plane: pairs that reach across a plane's end, and the zeros that fill the last block.
-#pragma unroll 1
-    for (u32 number = first + threadIdx.x; number < end; number += THREADS)
-        if (const u32 left = origin_of(number + 1) % PAIR) sums.add_pair(origin_of(number + 1) - left, planes.across(number, left));
-    if (share.size % BLOCK) sums.add_pair(((share.size + PAIR - 1) / PAIR + threadIdx.x) * PAIR, {0, 0});
+    // What lies whole in no plane: pairs that reach across a plane's end, and the zeros that fill the tensor's last block.
+    const u32 following = first_plane + threadIdx.x + 1, left = origin_of(following) % PAIR;
+    if (following <= end_plane && left) sums.add_pair(origin_of(following) - left, planes.across(following - 1, left));
+    if (end == share.size) sums.add_pair(((end + PAIR - 1) / PAIR + threadIdx.x) * PAIR, {0, 0});
     __syncthreads();
-    const u32 block = threadIdx.x / 8 * LEAF_BLOCKS;
-    if (block < share.blocks()) chain(share, block, LEAF_BLOCKS, 0, [&](u32 later, u32 lane) { return sums.at(block + later, lane); });
+    chain_leaves(table.results, sums, origin_of(first_plane), end);
     if (table.results.parts) project(table.results, column, memory);
 }

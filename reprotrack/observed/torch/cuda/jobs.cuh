@@ -25,6 +25,7 @@ struct Results {
     u64* hashes;  // one a leaf, big-endian
     double* parts;  // of the sketches, one for each thread block; null if nothing is sketched
     u8* kept;
+    u64* relay;  // no result: what thread blocks of digest_interleaved pass on to each other
 };
 
 struct Job {
@@ -35,7 +36,7 @@ struct Job {
     u32 keep_count;  // elements 0, keep_stride, 2 * keep_stride... are copied out
     u32 keep_stride;
     u8 kind;
-    u8 span;
+    u8 span;  // of a thread block: leaves, or planes in digest_interleaved
     u16 itemsize;
 };
 
@@ -67,16 +68,15 @@ struct Table {
     }
 };
 
-// What this thread block takes of its job.
+// The leaves that this thread block works on.
 struct Share {
     u64 start;  // in bytes, as is the size
     u32 size;
     u64* hashes;
 
-    INLINE Share(const Results& results, const Job& job) {
-        const u32 first_leaf = (blockIdx.x - job.first_block) * job.span;
+    INLINE Share(const Results& results, const Job& job, u32 first_leaf, u32 leaves) {
         start = u64(first_leaf) * LEAF;
-        size = u32(min(job.size - start, u64(job.span) * LEAF));
+        size = u32(min(job.size - start, u64(leaves) * LEAF));
         hashes = results.hashes + job.first_hash + first_leaf;
     }
     INLINE u32 blocks() const { return (size + BLOCK - 1) / BLOCK; }

@@ -269,13 +269,13 @@ struct LongRuns : PartCopy {
     }
 };
 
+// The job's thread blocks share the work.
 template <typename Source>
-INLINE void keep(const Results& results, const Job& job, const Source& source) {
+INLINE void keep(const Results& results, const Job& job, const Source& source, u32 thread_blocks) {
     const u32 first = (blockIdx.x - job.first_block) * THREADS + threadIdx.x;
     if (first >= job.keep_count) return;
-    const u32 leaves = u32((job.size + LEAF - 1) / LEAF), threads = (leaves + job.span - 1) / job.span * THREADS;
 #pragma unroll 1
-    for (u64 i = first; i < job.keep_count; i += threads) {
+    for (u64 i = first; i < job.keep_count; i += thread_blocks * THREADS) {
         const u8* from = source.byte(i * job.keep_stride * job.itemsize);
         u8* to = results.kept + u64(job.kept_at) * 16 + i * job.itemsize;
         if (job.itemsize == 4) *reinterpret_cast<u32*>(to) = read<u32>(from);

@@ -21,7 +21,10 @@ DECLARED_SHARED = 4 << 10  # bytes that digest_interleaved takes beside what its
 _GROUP = 32  # planes
 _TILES = 2 * _GROUP * BLOCK
 _TURN = 4 * COLUMNS
-_SUMS_A_LEAF = LEAF // BLOCK * 64  # bytes
+_SUMS = 64  # bytes a block
+_RELAY = 128  # bytes a thread block
+_MOST_PLANE_BYTES = 28 * LEAF  # of a thread block
+_VECTOR = 16  # bytes
 _SECTOR = 32  # bytes that a GPU reads at least
 # The Kind of each dtype's real components.
 _KINDS = {
@@ -49,13 +52,14 @@ class DigestJob(NamedTuple):
 
 
 class Table(NamedTuple):
-    """One launch. Its argument is three addresses for results, those of the tensors, and `tail`."""
+    """One launch. Its argument is four addresses for results, those of the tensors, and `tail`."""
 
     kernel: str
     numbers: list[int]  # of its jobs
     first_blocks: list[int]
     blocks: int
     shared_bytes: int
+    relay_bytes: int
     tail: bytes
 
 
@@ -68,7 +72,10 @@ def tables(jobs: Sequence[DigestJob], shared_limit: int) -> Iterator[Table]:
         if job.strides is None:
             continue
         if span := _interleaved_span(job, shared_limit):
-            yield _table("digest_interleaved", [job], span, _shared_bytes(span))
+            plane_bytes = _plane_bytes(job)
+            blocks = _ceil(job.plan.size, span * plane_bytes)
+            table = _table("digest_interleaved", [job], span)
+            yield table._replace(blocks=blocks, shared_bytes=_shared(span * plane_bytes), relay_bytes=blocks * _RELAY)
         else:
             run, _ = _geometry(job)[0]
             others["digest_runs" if run >= _LONG_RUN else "digest_strided"].append(job)
@@ -87,10 +94,10 @@ def _split(kernel: str, jobs: list[DigestJob]) -> Iterator[Table]:
         some = jobs[start : start + TABLE_SIZES[kernel]]
         leaves = sum(job.plan.leaves for job in some)
         waves = _ceil(leaves, _WAVE * _LONGEST_SPAN)
-        yield _table(kernel, some, _ceil(leaves, _WAVE * waves), 0)
+        yield _table(kernel, some, _ceil(leaves, _WAVE * waves))
 
 
-def _table(kernel: str, jobs: list[DigestJob], span: int, shared_bytes: int) -> Table:
+def _table(kernel: str, jobs: list[DigestJob], span: int) -> Table:
     """A thread block takes `span` leaves."""
     first_blocks = []
     packed = []
@@ -105,7 +112,7 @@ def _table(kernel: str, jobs: list[DigestJob], span: int, shared_bytes: int) -> 
         blocks += _ceil(plan.leaves, span)
     unused = TABLE_SIZES[kernel] - len(jobs)
     tail = b"".join((bytes(8 * unused), *packed, bytes(len(packed[0]) * unused), len(jobs).to_bytes(8, "little")))
-    return Table(kernel, [job.number for job in jobs], first_blocks, blocks, shared_bytes, tail)
+    return Table(kernel, [job.number for job in jobs], first_blocks, blocks, 0, 0, tail)
 
 
 def _geometry(job: DigestJob) -> list[tuple[int, int]]:
@@ -129,29 +136,37 @@ def _packed_geometry(dimensions: list[tuple[int, int]]) -> bytes:
     return _GEOMETRY.pack(len(dimensions), *sizes, *strides)
 
 
-def _shared_bytes(span: int) -> int:
-    return _TILES + span * _SUMS_A_LEAF
-
-
-def _interleaved_span(job: DigestJob, shared_limit: int) -> int:
-    """0 unless digest_interleaved can read the tensor, and is the quicker way."""
+def _plane_bytes(job: DigestJob) -> int:
+    """0 unless the tensor consists of interleaved planes that digest_interleaved can read."""
     plan = job.plan
     dimensions = _geometry(job)
     if plan.form.dtype not in LOSS_DTYPES or plan.itemsize > 4 or len(dimensions) not in (3, 4):
         return 0
     (run, _), (plane, stride), (_, between_planes) = dimensions[:3]
-    plane_bytes = plane * plan.itemsize
-    if not (run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32):
+    are_interleaved = run == between_planes == plan.itemsize and _SECTOR <= stride < 1 << 32
+    return plane * run if are_interleaved and plane * run >= _VECTOR else 0
+
+
+def _shared(size: int) -> int:
+    """What a launch gives a thread block whose planes have so many bytes. They may begin anywhere in a leaf."""
+    return _TILES + ((LEAF + size) // BLOCK + 2) * _SUMS
+
+
+def _interleaved_span(job: DigestJob, shared_limit: int) -> int:
+    """How many planes a thread block takes. 0 unless digest_interleaved is the quicker way."""
+    plane_bytes = _plane_bytes(job)
+    if not plane_bytes:
         return 0
-    if not 16 <= plane_bytes <= _LONGEST_SPAN * LEAF // 4:
-        return 0
+
+    def resident(span: int) -> int:
+        size = span * plane_bytes
+        return min(2, shared_limit // (_shared(size) + DECLARED_SHARED)) if size <= _MOST_PLANE_BYTES else 0
 
     def turns(span: int) -> float:
-        """Of the whole launch. A share begins anywhere in a plane, and its first group anywhere in a vector of them."""
-        groups = _ceil(_ceil(span * LEAF, plane_bytes) + 16 // plan.itemsize, _GROUP)
-        at_once = _WAVE // 4 * min(2, shared_limit // (_shared_bytes(span) + DECLARED_SHARED))
-        return groups * (_ceil(plane_bytes, _TURN) + 1) * max(1, plan.leaves / span / at_once)
+        """Of the whole launch. A group takes one more to begin, and a thread block two more to end."""
+        of_one = _ceil(span, _GROUP) * (_ceil(plane_bytes, _TURN) + 1) + 2
+        return of_one * _ceil(job.plan.size, span * plane_bytes * resident(span) * _WAVE // 4)
 
-    spans = [span for span in range(_LONGEST_SPAN, 0, -1) if _shared_bytes(span) + DECLARED_SHARED <= shared_limit]
+    spans = [span for span in (128, 64, 32, 16, 8, 4) if span * job.plan.itemsize >= _VECTOR and resident(span)]
     span = min(spans, key=turns, default=0)
-    return span if span and turns(span) * _LEAVES_A_TURN <= plan.leaves else 0
+    return span if span and turns(span) * _LEAVES_A_TURN <= job.plan.leaves else 0

@@ -56,26 +56,29 @@ INLINE void sum_block(const u8* own, bool ends_leaf, u64* sums) {
     sums[lane + odd] = (odd ? sum.high : sum.low) + __shfl_xor_sync(~0u, odd ? sum.low : sum.high, 4);
 }
 
-// For eight threads together. Takes the sums of the share's blocks from `first` on, at most `most` and all in one leaf.
-// `sum(n, lane)` is that of the nth. It goes on from `state` and returns the next, or stores the hash if the leaf ends.
+// The rest is for teams of eight threads, each with the state of its own lane.
+
+INLINE u64 first_state() { return constants[START + threadIdx.x % 8]; }
+INLINE u64 scrambled(u64 state) { return (state ^ (state >> 47) ^ constants[SCRAMBLE + threadIdx.x % 8]) * 0x9E3779B1ull; }
+
+// Adds `count` blocks of one leaf, and scrambles between them. `sum(n)` is the lane's sum in the nth.
 template <typename Sum>
-INLINE u64 chain(const Share& share, u32 first, u32 most, u64 state, Sum sum) {
-    const u32 lane = threadIdx.x % 8, team = 0xFFu << (threadIdx.x & 24), count = min(share.blocks() - first, most);
-    const bool ends = share.ends_leaf(first + count - 1);
-    const u64 key = constants[SCRAMBLE + lane];
-    state = (first % LEAF_BLOCKS ? state : constants[START + lane]) + sum(0, lane);
-    auto scrambled = [&] { return (state ^ (state >> 47) ^ key) * 0x9E3779B1ull; };
+INLINE u64 chain(u64 state, u32 count, Sum sum) {
+    state += sum(0);
 #pragma unroll 5
-    for (u32 block = 1; block < count; ++block) state = scrambled() + sum(block, lane);
-    if (!ends) return scrambled();
+    for (u32 block = 1; block < count; ++block) state = scrambled(state) + sum(block);
+    return state;
+}
+
+INLINE void store_hash(const Share& share, u32 last_block, u64 state) {
+    const u32 lane = threadIdx.x % 8, team = 0xFFu << (threadIdx.x & 24);
     state ^= constants[MERGE + lane];
     const u64 partner = __shfl_xor_sync(team, state, 1);
     u64 hash = (state * partner) ^ __umul64hi(state, partner);
     hash += __shfl_xor_sync(team, hash, 2);
     hash += __shfl_xor_sync(team, hash, 4);
-    hash += u64((first % LEAF_BLOCKS + count) * BLOCK) * 0x9E3779B185EBCA87ull;
+    hash += u64((last_block % LEAF_BLOCKS + 1) * BLOCK) * 0x9E3779B185EBCA87ull;
     hash = (hash ^ (hash >> 37)) * 0x165667919E3779F9ull;
     hash ^= hash >> 32;
-    if (lane == 0) share.hashes[first / LEAF_BLOCKS] = u64(__byte_perm(u32(hash), 0, 0x0123)) << 32 | __byte_perm(u32(hash >> 32), 0, 0x0123);
-    return 0;
+    if (lane == 0) share.hashes[last_block / LEAF_BLOCKS] = u64(__byte_perm(u32(hash), 0, 0x0123)) << 32 | __byte_perm(u32(hash >> 32), 0, 0x0123);
 }
