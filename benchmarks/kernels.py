@@ -104,6 +104,7 @@ def _layouts(rounds: int) -> None:
     layouts = {
         "channels-last float32, 256 x 56 x 56": images(torch.float32, 128, 256, 56, 56),
         "channels-last bfloat16, 256 x 56 x 56": images(torch.bfloat16, 256, 256, 56, 56),
+        "channels-last float32, 64 x 112 x 112": images(torch.float32, 128, 64, 112, 112),
         "channels-last float32, 1024 x 14 x 14": images(torch.float32, 512, 1024, 14, 14),
         "bfloat16 logits in padded rows": activations(8192, 50304)[:, :50257],
         "bfloat16 attention heads": activations(128, 1024, 16, 64).transpose(1, 2),

@@ -26,7 +26,7 @@ from benchmarks.rounds import interleave, ratio, row
 from benchmarks.stepper import ALL_WORKLOADS
 from reprotrack.errors import swallowing
 
-TURN = 0.3  # seconds of steps; the writing thread has one turn in that time
+TURN = 0.1  # seconds of steps. The writing thread goes by the clock, so it has twice its usual number of turns.
 ROUND = 1.2  # seconds of steps, for each process
 WARM_UP = 3  # steps
 

@@ -111,11 +111,14 @@ class UpdatedTensors:
         self._parameters = own
         # A second optimizer often steps right after the first, with no call of its model in between.
         models = list(dict.fromkeys([*ran, *names.owners_of(own)]))
-        self._in_models: list[tuple[Tap, dict[str, Any], str]] = []  # as in a StatePlace, with a tap for the name
-        sites = self._list_parameters(models)
+        places: list[tuple[Site, dict[str, Any], str]] = []  # as in a StatePlace, with a site for the name
+        for model in models:
+            names.scan(model)
+            for name, table, key in model.parameters:
+                places.append((Site("parameter", name, replicated=model.replicated), table, key))
+        sites = {key_of(table[key]): site for site, table, key in places}
         if buffers:
-            for model in models:
-                self._in_models += [(self._tap(Site("buffer", name)), table, key) for name, table, key in model.buffers]
+            places += [(Site("buffer", name), table, key) for model in models for name, table, key in model.buffers]
 
         # Parameters of no module that ran: bare tensors, or those of a model inside a compiled function.
         self.loose: list[NamedTensor] = []
@@ -124,10 +127,10 @@ class UpdatedTensors:
                 self.loose.append(NamedTensor(f"{optimizer_name}.param{number}", tensor))
         sites.update({key_of(tensor): Site("parameter", name) for name, tensor in self.loose})
         self._loose_values = [tensor for _, tensor in self.loose]
-        self._tables = [table for _, table, _ in self._in_models]
-        self._keys = [key for _, _, key in self._in_models]
+        self._tables = [table for _, table, _ in places]
+        self._keys = [key for _, _, key in places]
         loose_taps = [self._tap(Site("parameter", name)) for name, _ in self.loose]
-        self.value_taps = TensorList(loose_taps + [tap for tap, _, _ in self._in_models])
+        self.value_taps = TensorList(loose_taps + [self._tap(site) for site, _, _ in places])
 
         self._own = [NamedTensor(sites[key_of(tensor)].name, tensor) for tensor in own]
         # Last layer first, as backward computes them, so that the first differing gradient is where it began.
@@ -142,17 +145,6 @@ class UpdatedTensors:
     def is_for(self, parameters: list[Any]) -> bool:
         return all(map(is_, parameters, self._parameters))
 
-    def _list_parameters(self, models: list[NamedModel]) -> dict[int, Site]:
-        """Returns each parameter's site, by `key_of` the tensor."""
-        sites = {}
-        for model in models:
-            self._names.scan(model)
-            for name, table, key in model.parameters:
-                site = Site("parameter", name, replicated=model.replicated)
-                sites[key_of(table[key])] = site
-                self._in_models.append((self._tap(site), table, key))
-        return sites
-
     def gradients(self) -> list[Any]:
         return list(map(_GRADIENT, self._last_first))
 
@@ -160,7 +152,8 @@ class UpdatedTensors:
         try:
             return [*self._loose_values, *map(getitem, self._tables, self._keys)]
         except KeyError:  # pruning and parametrization remove parameters, too seldom to test for in every step
-            return self._loose_values + [table[key] if key in table else None for _, table, key in self._in_models]  # noqa: SIM401
+            places = zip(self._tables, self._keys)
+            return self._loose_values + [table[key] if key in table else None for table, key in places]  # noqa: SIM401
 
     def optimizer_state(self, optimizer: Any, tensor_type: type) -> Tapped:
         tensors = []

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import reprotrack
+from reprotrack.schema import limits
 from reprotrack.schema.record import open_record
 from reprotrack.schema.sketch_block import SKETCH_BYTES
 
@@ -80,6 +81,20 @@ def test_equal_runs_have_the_same_sketches(device):
 
     first = sketches("a")
     assert len(first) > 10 and first == sketches("b")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_that_is_cut_into_rows_has_the_same_sketches(monkeypatch, device):
+    def sketches(name):
+        train(name, keep="4MB", device=device, layers=5, steps=4)
+        trace = open_record(name).traces["0"]
+        own = [trace.segments.sketch(entry.position) for entry in trace.entries(3)]
+        return len(list(trace.sketch_blocks(np.array([3])))), [sketch.tobytes() for sketch in own if sketch is not None]
+
+    rows, whole = sketches("a")
+    monkeypatch.setattr(limits, "BLOCK_SITES", 7)
+    more_rows, cut = sketches("b")
+    assert more_rows > rows + 2 and len(whole) >= 10 and cut == whole
 
 
 @pytest.mark.parametrize("keep", [0, "1MB"])

@@ -44,8 +44,9 @@ def load_kernels(name: str, architecture: str, driver: int, load: Callable[[byte
     """
     packages = _folder_with_cupy()
     source = _HERE / f"{name}.cu"
+    code = b"".join(file.read_bytes() for file in [source, *sorted(_HERE.glob("*.cuh"))])
     # The interpreter stands for its CUDA version: a cubin from a newer toolkit may not load on this driver.
-    key = xxh3_64_hexdigest(b"".join(map(Path.read_bytes, [source, *sorted(_HERE.glob("*.cuh"))])) + os.fsencode(sys.prefix))
+    key = xxh3_64_hexdigest(code + os.fsencode(sys.prefix))
     path = cache_folder() / f"{name}-sm{architecture}-{key}.cubin"
     if image := _read_cached(path):
         with swallowing(UnfitKernels):  # the toolkit that built it may have been replaced since
