@@ -108,23 +108,28 @@ struct BlockSums {
         for (u32 at = threadIdx.x; at < (count + 1) / 2 * 16; at += THREADS) words[at] = 0;
     }
     // To the two lanes that hold this offset. Integers give the same sum in any order.
+    template <bool OTHERS_MAY_TOO = true>
     INLINE void add(u32 offset, PairSum sum) const {
         if (offset / BLOCK >= count) return;
-        atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8), sum.low);
-        atomicAdd(&at(offset / BLOCK, offset % STRIPE / 8 + 1), sum.high);
+        u64 *low = &at(offset / BLOCK, offset % STRIPE / 8), *high = &at(offset / BLOCK, offset % STRIPE / 8 + 1);
+        if (OTHERS_MAY_TOO) atomicAdd(low, sum.low), atomicAdd(high, sum.high);
+        else *low += sum.low, *high += sum.high;
     }
     INLINE void add_pair(u32 offset, ulonglong2 data) const {
-        PairSum sum;
+        PairSum sum = {};
         sum.add(data, stripe_key(offset % BLOCK / STRIPE, share.ends_leaf(offset / BLOCK)) + offset % STRIPE / 8);
         add(offset, sum);
     }
 };
 
+// Storing a sum on a condition takes one instruction, and keeping it in registers four.
+__shared__ PairSum sums_so_far[2][HALF];
+
 // Hashes the same pair of each stripe in one plane. There is a warp for each of the four.
 template <typename Word>
 struct PlaneHasher {
     u32 offset;  // of its next pair
-    PairSum carried;  // of that block so far
+    PairSum carried = {};  // of that block so far
 
     INLINE PlaneHasher(u32 origin) : offset(origin + (threadIdx.x / 32 * PAIR - origin) % STRIPE) {}
 
@@ -132,22 +137,28 @@ struct PlaneHasher {
     INLINE void add(const u8* tile, u32 start, u32 size, const BlockSums& sums) {
         const u32 count = max(int(size + STRIPE - PAIR - (offset - start)), 0) / STRIPE, first = offset % BLOCK / STRIPE;
         if (!count) return;
-        const u8* own = tile + (offset - start) * GROUP + threadIdx.x % 32 * sizeof(Word);
+        const u8* own = tile + int(offset - start - first * STRIPE) * int(GROUP) + threadIdx.x % 32 * sizeof(Word);
         const bool is_odd = ((offset - start) / sizeof(Word) + threadIdx.x) % 2, ends_leaf = sums.share.ends_leaf(offset / BLOCK);
-        PairSum total, of_next_block;
-        // By their number in the block, so that the whole warp needs the same key. Those before `first` are the next block's.
+        // All sixteen stripes are summed by their number in the block, so that the whole warp needs the same key. Those
+        // before `first` are the next block's. What was not wanted is left out afterwards.
+        const u32 stop = (first + count) % 16;
+        PairSum total = {};
+        auto of = [&](u32 stripe) { return pair((stripe < first ? own + TILE : own) + stripe * STRIPE * GROUP, is_odd); };
+        ulonglong2 data = of(0);
 #pragma unroll
         for (u32 stripe = 0; stripe < 16; ++stripe) {
-            if (stripe == first) of_next_block = total;
-            const u32 later = (stripe - first) % 16;
-            const ulonglong2 data = pair(own + later * STRIPE * GROUP, is_odd);
-            PairSum with_it = total;
-            with_it.add(data, stripe_key(stripe, ends_leaf) + threadIdx.x / 32 * 2);
-            if (later < count) total = with_it;
+            // The compiler moves no read past a store.
+            const ulonglong2 following = stripe < 15 ? of(stripe + 1) : data;
+            const u64* keys = stripe_key(stripe, ends_leaf) + threadIdx.x / 32 * 2;
+            const u64 key[] = {keys[0], keys[1]};
+            if (stripe == first) sums_so_far[0][threadIdx.x] = total;
+            if (stripe == stop) sums_so_far[1][threadIdx.x] = total;
+            total.add(data, key);
+            data = following;
         }
-        carried.low += total.low - of_next_block.low;
-        carried.high += total.high - of_next_block.high;
-        if (first + count >= 16) sums.add(offset, carried), carried = of_next_block;
+        carried = carried - sums_so_far[0][threadIdx.x];
+        if (first + count >= 16) sums.add<false>(offset, carried + total), carried = {};
+        carried = carried + sums_so_far[1][threadIdx.x];
         offset += count * STRIPE;
     }
 
@@ -228,7 +239,7 @@ template <Kind KIND, typename Word>
 INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     const StridedJob& job = table.job[0];
     const Planes<Word> planes(job, table.data[0]);
-    const u32 first_plane = blockIdx.x * job.span, end_plane = min(first_plane + job.span, u32(job.sizes[2] * job.sizes[3]));
+    const u32 span = 4 * job.span, first_plane = blockIdx.x * span, end_plane = min(first_plane + span, u32(job.sizes[2] * job.sizes[3]));
     const Share share(table.results, job, u64(first_plane) * planes.size / LEAF, LONGEST_SPAN);
     auto origin_of = [&](u32 number) { return number * planes.size - u32(share.start); };
     const u32 end = origin_of(end_plane);
@@ -264,8 +275,9 @@ INLINE void digest_planes(const Table<StridedJob, 1>& table, u8* memory) {
     }
 
     // What lies whole in no plane: pairs that reach across a plane's end, and the zeros that fill the tensor's last block.
-    const u32 following = first_plane + threadIdx.x + 1, left = origin_of(following) % PAIR;
-    if (following <= end_plane && left) sums.add_pair(origin_of(following) - left, planes.across(following - 1, left));
+#pragma unroll 1
+    for (u32 number = first_plane + threadIdx.x; number < end_plane; number += THREADS)
+        if (const u32 left = origin_of(number + 1) % PAIR) sums.add_pair(origin_of(number + 1) - left, planes.across(number, left));
     if (end == share.size) sums.add_pair(((end + PAIR - 1) / PAIR + threadIdx.x) * PAIR, {0, 0});
     __syncthreads();
     chain_leaves(table.results, sums, origin_of(first_plane), end);

@@ -17,7 +17,7 @@ MOST_DIMENSIONS = 8
 _JOB = struct.Struct("<Q5IBBH")
 _GEOMETRY = struct.Struct(f"<{3 + 2 * MOST_DIMENSIONS}Q")
 TABLE_SIZES = {"digest_few": 4, "digest_many": 101, "digest_runs": 21, "digest_strided": 21, "digest_interleaved": 1}
-DECLARED_SHARED = 4 << 10  # bytes that digest_interleaved takes beside what its launch gives it
+DECLARED_SHARED = 8 << 10  # bytes that digest_interleaved takes beside what its launch gives it
 _GROUP = 32  # planes
 _TILES = 2 * _GROUP * BLOCK
 _TURN = 4 * COLUMNS
@@ -36,8 +36,8 @@ _KINDS = {
 # at once, and is busy to the end if their number is a multiple of it.
 _WAVE = 528
 _LONGEST_SPAN = 32
-_LEAVES_A_TURN = 8  # that digest_strided reads of interleaved planes while digest_interleaved takes one turn
-_LONG_RUN = 16 * BLOCK  # a stage
+_LEAVES_A_TURN = 7  # that digest_strided reads of interleaved planes while digest_interleaved takes one turn
+_STAGE = 16 * BLOCK
 
 
 class DigestJob(NamedTuple):
@@ -74,11 +74,11 @@ def tables(jobs: Sequence[DigestJob], shared_limit: int) -> Iterator[Table]:
         if span := _interleaved_span(job, shared_limit):
             plane_bytes = _plane_bytes(job)
             blocks = _ceil(job.plan.size, span * plane_bytes)
-            table = _table("digest_interleaved", [job], span)
+            table = _table("digest_interleaved", [job], span // 4)
             yield table._replace(blocks=blocks, shared_bytes=_shared(span * plane_bytes), relay_bytes=blocks * _RELAY)
         else:
             run, _ = _geometry(job)[0]
-            others["digest_runs" if run >= _LONG_RUN else "digest_strided"].append(job)
+            others["digest_runs" if run >= _STAGE else "digest_strided"].append(job)
     for kernel, its_jobs in others.items():
         yield from _split(kernel, its_jobs)
 
@@ -163,10 +163,14 @@ def _interleaved_span(job: DigestJob, shared_limit: int) -> int:
         return min(2, shared_limit // (_shared(size) + DECLARED_SHARED)) if size <= _MOST_PLANE_BYTES else 0
 
     def turns(span: int) -> float:
-        """Of the whole launch. A group takes one more to begin, and a thread block two more to end."""
-        of_one = _ceil(span, _GROUP) * (_ceil(plane_bytes, _TURN) + 1) + 2
+        """Of the whole launch. A group takes one more to begin, and each relay within a leaf four."""
+        of_one = _ceil(span, _GROUP) * (_ceil(plane_bytes, _TURN) + 1) + 4 * _ceil(LEAF, span * plane_bytes)
         return of_one * _ceil(job.plan.size, span * plane_bytes * resident(span) * _WAVE // 4)
 
-    spans = [span for span in (128, 64, 32, 16, 8, 4) if span * job.plan.itemsize >= _VECTOR and resident(span)]
+    spans = [
+        span for span in (768, 384, 192, 96, 64, 32, 16, 8, 4) if span * job.plan.itemsize >= _VECTOR and resident(span)
+    ]
     span = min(spans, key=turns, default=0)
-    return span if span and turns(span) * _LEAVES_A_TURN <= job.plan.leaves else 0
+    # Where a stage holds several planes, digest_strided reads more, at a cost for each value.
+    leaves_a_turn = _LEAVES_A_TURN * (job.plan.itemsize if 4 * plane_bytes <= _STAGE else 1)
+    return span if span and turns(span) * leaves_a_turn <= job.plan.leaves else 0

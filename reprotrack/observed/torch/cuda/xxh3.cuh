@@ -27,7 +27,12 @@ __device__ const u64 CONSTANTS[CONSTANT_COUNT] = {
 // A copy. The compiler would keep all that a thread uses of the original in registers, and run out of them.
 __shared__ u64 constants[CONSTANT_COUNT];
 
-INLINE u64 halves_product(u64 x) { return u64(u32(x)) * u32(x >> 32); }
+// In C++ it would take one more instruction.
+INLINE u64 halves_product(u64 x) {
+    u64 product;
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(u32(x)), "r"(u32(x >> 32)));
+    return product;
+}
 
 // A barrier must follow.
 INLINE void copy_constants() {
@@ -38,9 +43,11 @@ INLINE void copy_constants() {
 INLINE const u64* stripe_key(u32 stripe, bool block_ends_leaf) { return constants + (stripe == 15 && block_ends_leaf ? LAST_STRIPE : stripe); }
 
 // Of two neighbouring lanes.
-struct PairSum {
-    u64 low = 0, high = 0;
+struct alignas(16) PairSum {
+    u64 low, high;
 
+    INLINE PairSum operator+(PairSum other) const { return {low + other.low, high + other.high}; }
+    INLINE PairSum operator-(PairSum other) const { return {low - other.low, high - other.high}; }
     INLINE void add(ulonglong2 data, const u64* key) {
         low += data.y + halves_product(data.x ^ key[0]);
         high += data.x + halves_product(data.y ^ key[1]);
@@ -50,7 +57,7 @@ struct PairSum {
 // For all threads of a warp together, in teams of eight. A thread takes two lanes of every second stripe, from `own` on.
 INLINE void sum_block(const u8* own, bool ends_leaf, u64* sums) {
     const u32 odd = threadIdx.x / 4 % 2, lane = threadIdx.x % 4 * 2;
-    PairSum sum;
+    PairSum sum = {};
 #pragma unroll
     for (u32 even = 0; even < 16; even += 2) sum.add(read<ulonglong2>(own + 64 * even), stripe_key(even + odd, even == 14 && ends_leaf) + lane);
     sums[lane + odd] = (odd ? sum.high : sum.low) + __shfl_xor_sync(~0u, odd ? sum.low : sum.high, 4);
