@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the workloads whose name matches this regular expression")
     parser.add_argument("--variant", default="", help="only the levels and peers whose name has this text")
     parser.add_argument("--steps", type=int, help="steps in one turn; default: a second's worth")
+    parser.add_argument("--turn", type=float, default=1.2, help="in `processes`, the seconds of one turn")
     parser.add_argument("--profile", action="store_true", help="in `processes`, show where the added time goes")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

@@ -1,7 +1,10 @@
 """Step time of a whole process under `reprotrack run`, with MLflow on, against that of a plain process.
 
-Both stay alive and take short turns, since a shared machine's speed drifts within seconds. The one that waits is
-stopped, so all that its other threads do falls into its own turns. Nothing in the recorded one is patched or set.
+Both stay alive and take turns, since a shared machine's speed drifts within seconds. The one that waits is stopped, so
+all that its other threads do falls into its own turns. Nothing in the recorded one is patched or set.
+
+Short turns cancel more of the drift. But the writing thread wakes as a turn begins, when no work is queued on the GPU
+that would hide it. So a model that is bound by the GPU needs long ones.
 """
 
 from __future__ import annotations
@@ -26,7 +29,6 @@ from benchmarks.rounds import interleave, ratio, row
 from benchmarks.stepper import ALL_WORKLOADS
 from reprotrack.errors import swallowing
 
-TURN = 0.1  # seconds of steps. The writing thread goes by the clock, so it has twice its usual number of turns.
 ROUND = 1.2  # seconds of steps, for each process
 WARM_UP = 3  # steps
 
@@ -106,8 +108,8 @@ def _measure(name: str, plain: Stepper, recorded: Stepper, options: argparse.Nam
     plain.answer()
     recorded.answer()
     seconds = plain.ask("step", 2)
-    steps = options.steps or max(1, round(TURN / seconds))
-    count = max(1, round(ROUND / max(TURN, steps * seconds)))
+    steps = options.steps or max(1, round(options.turn / seconds))
+    count = max(1, round(ROUND / max(options.turn, steps * seconds)))
     turns = {"plain": partial(plain.turn, steps), "recorded": partial(recorded.turn, steps)}
     rounds = [interleave(turns, count) for _ in range(options.rounds)]
     times = {side: [mean(each[side]) for each in rounds] for side in turns}

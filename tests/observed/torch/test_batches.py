@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from reprotrack.numerics.digest import LEAF
-from reprotrack.observed.torch.cuda import tables
+from reprotrack.observed.torch.cuda import interleaved, tables
+from reprotrack.observed.torch.cuda.driver import GpuSize
 from reprotrack.observed.torch.digester import Digester, part_sketches
 from reprotrack.observed.torch.taps import DigestPlan, Tap
 from reprotrack.observed.torch.tensor_lists import TensorList
 from reprotrack.schema.sites import Form
 from tests.observed.torch.test_digest import DEVICES, logical_bytes, reference
-from tests.observed.torch.test_sketches import SITE, check, digested, in_one_launch
+from tests.observed.torch.test_sketches import SITE, check, digested, in_one_launch, pretend_small_gpu
 
-HOPPER_SHARED = 227 << 10
+H200 = GpuSize(132, 227 << 10)
 
 
 def channels_last(*shape):
@@ -64,21 +65,21 @@ def job(number, tensor):
     ],
 )
 def test_each_layout_goes_to_the_kernel_that_is_made_for_it(kernel, layout):
-    (table,) = tables.tables([job(0, layout(without_values))], HOPPER_SHARED)
+    (table,) = tables.tables([job(0, layout(without_values))], H200)
     assert table.kernel == kernel
 
 
-@pytest.mark.parametrize("limit", [48 << 10, 64 << 10, 99 << 10, 163 << 10, HOPPER_SHARED])
+@pytest.mark.parametrize("limit", [48 << 10, 64 << 10, 99 << 10, 163 << 10, H200.shared_limit])
 def test_no_gpu_is_asked_for_more_shared_memory_than_it_has(limit):
     for side in (14, 56, 112, 224):
-        (table,) = tables.tables([job(0, channels_last(64, 256, side, side)(without_values))], limit)
-        assert table.shared_bytes + tables.DECLARED_SHARED <= limit
+        (table,) = tables.tables([job(0, channels_last(64, 256, side, side)(without_values))], GpuSize(80, limit))
+        assert table.shared_bytes + interleaved.DECLARED_SHARED <= limit
 
 
 def test_every_tensor_of_a_model_is_in_one_of_a_few_launches_that_fit_an_argument():
     tensors = [torch.empty(size, device="meta") for size in [1, 768, 768 * 768, 30522 * 768] * 60]
     tensors += [LAYOUTS["weights"](torch.empty)] * 30
-    found = list(tables.tables([job(number, tensor) for number, tensor in enumerate(tensors)], HOPPER_SHARED))
+    found = list(tables.tables([job(number, tensor) for number, tensor in enumerate(tensors)], H200))
     assert [table.kernel for table in found] == ["digest_many"] * 3 + ["digest_strided"] * 2
     assert sorted(number for table in found for number in table.numbers) == list(range(len(tensors)))
     assert max(32 + 8 * len(table.numbers) + len(table.tail) for table in found) <= 4096
@@ -86,11 +87,11 @@ def test_every_tensor_of_a_model_is_in_one_of_a_few_launches_that_fit_an_argumen
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "int8"])
-@pytest.mark.parametrize("interleaved", ["wherever it can", "as on a small GPU", "never"])
-def test_every_layout_has_the_digest_and_sketch_of_its_row_major_values(monkeypatch, dtype, interleaved):
-    monkeypatch.setattr(tables, "_LEAVES_A_TURN", LEAF if interleaved == "never" else 0)
-    if interleaved == "as on a small GPU":
-        monkeypatch.setattr(tables, "_WAVE", 4)
+@pytest.mark.parametrize("by_planes", ["wherever it can", "as on a small GPU", "never"])
+def test_every_layout_has_the_digest_and_sketch_of_its_row_major_values(monkeypatch, dtype, by_planes):
+    monkeypatch.setattr(interleaved, "_LEAVES_A_TURN", LEAF if by_planes == "never" else 0)
+    if by_planes == "as on a small GPU":
+        pretend_small_gpu(monkeypatch)
 
     def make(*shape):
         return torch.randn(shape, device="cuda").mul(30).to(getattr(torch, dtype))
@@ -105,8 +106,8 @@ def test_every_layout_has_the_digest_and_sketch_of_its_row_major_values(monkeypa
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("side", [7, 14, 56])
-def test_more_thread_blocks_than_a_gpu_runs_at_once_pass_their_leaves_on(monkeypatch, dtype, side):
-    monkeypatch.setattr(tables, "_LEAVES_A_TURN", 0)
+def test_all_the_thread_blocks_that_a_gpu_runs_at_once_pass_their_leaves_on(monkeypatch, dtype, side):
+    monkeypatch.setattr(interleaved, "_LEAVES_A_TURN", 0)
     tensor = channels_last(600_000 // side**2, 200, side, side)(partial(torch.randn, dtype=dtype, device="cuda"))
     (expected,) = digested([tensor.contiguous()], room=1 << 20)
     for found in digested([tensor] * 3, room=1 << 20):

@@ -8,7 +8,7 @@ from reprotrack.numerics.l2 import sketched_error
 from reprotrack.numerics.sketch import Sketcher
 from reprotrack.numerics.ulp import to_float64
 from reprotrack.observed.recorder.loose_digests import LooseDigester
-from reprotrack.observed.torch.cuda import tables
+from reprotrack.observed.torch.cuda.driver import gpu_context
 from reprotrack.observed.torch.digester import Digester, part_sketches
 from reprotrack.observed.torch.taps import Tap
 from reprotrack.observed.torch.tensors import digest_tensors
@@ -51,6 +51,12 @@ def in_one_launch(tensors):
     return entries
 
 
+def pretend_small_gpu(monkeypatch):
+    """Then each thread block takes much of a tensor."""
+    gpu = gpu_context(0)
+    monkeypatch.setattr(gpu, "size", gpu.size._replace(multiprocessors=1))
+
+
 def check(sketch, tensor):
     expected = Sketcher(np).sketch(logical_bytes(tensor), str(tensor.dtype)[6:])
     given = np.frombuffer(sketch)
@@ -85,7 +91,7 @@ def test_each_8_bit_pattern_has_its_value(device, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_thread_blocks_that_take_several_leaves_give_the_same_results(monkeypatch, dtype):
-    monkeypatch.setattr(tables, "_WAVE", 4)
+    pretend_small_gpu(monkeypatch)
     values = finite_tensor(dtype, 10 * LEAF)
     sizes = [1, 8032, 8033, LEAF, 3 * LEAF + 1, 5, 10 * LEAF, 7 * LEAF - 3, 16064]
     moved = values.to("cuda")

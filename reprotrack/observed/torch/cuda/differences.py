@@ -34,7 +34,7 @@ class Differences:
         stream = current_stream_getter(torch)(index)
         self._totals = [baseline.numel() for baseline, _ in pairs]
         self._rows = torch.zeros(len(pairs), _ROW.size, dtype=torch.uint8, device=pairs[0][0].device)
-        wave = _BLOCKS_PER_MULTIPROCESSOR * gpu_context(index).multiprocessors
+        wave = _BLOCKS_PER_MULTIPROCESSOR * gpu_context(index).size.multiprocessors
         for start in range(0, len(pairs), _PAIRS):
             # The list keeps any copies alive until the launch.
             batch = [(_aligned(left), _aligned(right)) for left, right in pairs[start : start + _PAIRS]]

@@ -13,8 +13,9 @@ from xxhash import xxh3_64_intdigest
 
 from reprotrack.observed.torch.compat import current_stream_getter
 from reprotrack.observed.torch.cuda.driver import Kernel, gpu_context
+from reprotrack.observed.torch.cuda.interleaved import DECLARED_SHARED
 from reprotrack.observed.torch.cuda.pages import PAGE_BYTES, PAGES, PinnedPage, zeroed_page
-from reprotrack.observed.torch.cuda.tables import DECLARED_SHARED, TABLE_SIZES, DigestJob, tables
+from reprotrack.observed.torch.cuda.tables import TABLE_SIZES, DigestJob, tables
 from reprotrack.schema.sketch_block import PROJECTIONS, SKETCH_BYTES
 
 # Three items for each tensor: its plan, its strides or None if it is contiguous, and whether to keep it.
@@ -60,7 +61,7 @@ class Batch:
         order: list[int] = []
         parts = 0
         relay_end = kept_end
-        for table in tables(jobs, launcher.shared_limit):
+        for table in tables(jobs, launcher.gpu_size):
             packer = struct.Struct(f"<{4 + len(table.numbers)}Q{len(table.tail)}s")
             parts_at = 8 * hashes + parts * SKETCH_BYTES
             self._launches.append((launcher.kernels[table.kernel], packer, table, parts_at, relay_end))
@@ -136,8 +137,8 @@ class DigestLauncher:
     def __init__(self, torch: Any, index: int) -> None:
         self._index = index
         self.kernels = {name: Kernel(index, "digest", name) for name in TABLE_SIZES}
-        self.shared_limit = gpu_context(index).shared_limit
-        self.kernels["digest_interleaved"].allow_shared(self.shared_limit - DECLARED_SHARED)
+        self.gpu_size = gpu_context(index).size
+        self.kernels["digest_interleaved"].allow_shared(self.gpu_size.shared_limit - DECLARED_SHARED)
         self._stream = current_stream_getter(torch)
         self._batches: dict[tuple[object, ...], Batch] = {}
         self._cached_tensors = 0

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import lru_cache
+from typing import NamedTuple
 
 from reprotrack.observed.torch.cuda.cubins import NoKernels, UnfitKernels, load_kernels
 
@@ -51,6 +52,11 @@ def _load_module(image: bytes) -> c_void_p:
     return module
 
 
+class GpuSize(NamedTuple):
+    multiprocessors: int
+    shared_limit: int  # bytes of shared memory for one thread block
+
+
 class GpuContext:
     """One GPU's primary context, which is the one that torch uses."""
 
@@ -59,8 +65,7 @@ class GpuContext:
         self._context = c_void_p()
         _call("cuDeviceGet", byref(self._handle), index)
         _call("cuDevicePrimaryCtxRetain", byref(self._context), self._handle)
-        self.multiprocessors = self._attribute(_MULTIPROCESSORS)
-        self.shared_limit = self._attribute(_MOST_SHARED)  # bytes of shared memory for one thread block
+        self.size = GpuSize(self._attribute(_MULTIPROCESSORS), self._attribute(_MOST_SHARED))
         self._modules: dict[str, c_void_p] = {}
         count = c_int()
         _call("cuDeviceGetCount", byref(count))

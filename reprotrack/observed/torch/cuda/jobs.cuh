@@ -36,7 +36,7 @@ struct Job {
     u32 keep_count;  // elements 0, keep_stride, 2 * keep_stride... are copied out
     u32 keep_stride;
     u8 kind;
-    u8 span;  // of a thread block: leaves, or fours of planes in digest_interleaved
+    u8 span;  // a thread block's leaves, or in digest_interleaved a quarter of a bundle's planes
     u16 itemsize;
 };
 
