@@ -24,6 +24,7 @@ from reprotrack.errors import DamagedRecord
 from reprotrack.schema.record import Record, in_common_format
 from reprotrack.schema.run import SWAPPED, UNORDERED
 from reprotrack.schema.sites import Site
+from reprotrack.schema.trace import StepLosses
 from reprotrack.schema.trace_format import ENDS_STEP, SIDE
 
 _DIGESTS_A_WINDOW = 1 << 16  # this bounds the memory that measuring takes
@@ -100,6 +101,11 @@ class TracePair:
         baseline = self.baseline.trace.steps[start:stop]
         candidate = self.candidate.trace.steps[start - self.offset : stop - self.offset]
         return baseline, candidate
+
+    def losses(self, start: int, stop: int) -> tuple[StepLosses, StepLosses]:
+        """The baseline's and the candidate's, for a range of shared steps."""
+        baseline = self.baseline.trace.losses(start, stop)
+        return baseline, self.candidate.trace.losses(start - self.offset, stop - self.offset)
 
     def unequal_steps(self) -> np.ndarray:
         """The steps whose hashes differ: by a digest, or by which sites they hold."""

@@ -20,7 +20,6 @@ from reprotrack.schema.trace_format import HAS_LOSS
 
 _KINDS = {"output_error": ("forward",), "gradient_error": ("gradient",), "weight_error": ("parameter", "buffer")}
 _MEASURED_ALONE = 16  # more tensors of a kind than this are measured together, by the sums of their sketches
-_OUTPUTS_A_STEP = 4  # its distance is the largest among the first few outputs that differ
 
 
 class Growth:
@@ -32,9 +31,16 @@ class Growth:
         self._candidate_dtype: str | None = None
 
     def loss_ulps(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The distance between each step's first losses, and whether there is one: both finite and of one dtype."""
-        baseline, candidate = self._traces.summaries(start, stop)
-        return self._ulps(baseline["loss"], candidate["loss"])
+        """The distance between each step's losses, and whether there is one: both finite and of one dtype.
+
+        Where a record holds only the first of several losses, it is that of the first ones, if the steps have as many.
+        """
+        baseline, candidate = self._traces.losses(start, stop)
+        is_whole = baseline.is_whole & candidate.is_whole
+        firsts = self._traces.summaries(start, stop)
+        ours = np.where(is_whole, baseline.sums, firsts[0]["loss"])
+        theirs = np.where(is_whole, candidate.sums, firsts[1]["loss"])
+        return self._ulps(np.where(is_whole | (baseline.counts == candidate.counts), ours, np.nan), theirs)
 
     def _ulps(self, baseline: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         dtype = self._shared_loss_dtype()
@@ -125,18 +131,18 @@ def _errors(sizes: BatchSizes, is_equal: np.ndarray) -> dict[str, list[Any]]:
     is_detail = batch.baseline.outline.slots["detail"][batch.pairing.in_baseline]
     unequal = batch.unequal & ~is_equal[:, None]
     kinds = {}
-    wanted, first_outputs = np.zeros((2, *unequal.shape), bool)
+    wanted, unequal_outputs = np.zeros((2, *unequal.shape), bool)
     for name, phases in _KINDS.items():
         pairs = batch.in_phase(*phases)
         kinds[name] = pairs = pairs[~is_detail[pairs]]  # those that every step has
         wanted[:, pairs] = unequal[:, pairs] & (unequal[:, pairs].sum(1, keepdims=True) <= _MEASURED_ALONE)
     outputs = kinds["output_error"]
-    first_outputs[:, outputs] = unequal[:, outputs] & (unequal[:, outputs].cumsum(1) <= _OUTPUTS_A_STEP)
-    sizes.measure(l2=wanted, ulp=first_outputs)
+    unequal_outputs[:, outputs] = unequal[:, outputs]
+    sizes.measure(l2=wanted, ulp=unequal_outputs)
 
-    with_ulp = first_outputs & sizes.has_ulp
+    with_ulp = unequal_outputs & sizes.has_ulp
     max_ulp = (sizes.max_ulp * with_ulp).max(1, initial=0)
-    has_ulp = with_ulp.any(1) | (~first_outputs.any(1) & (len(outputs) > 0))
+    has_ulp = with_ulp.any(1) | (~unequal_outputs.any(1) & (len(outputs) > 0))
     fields = {"max_ulp": or_none(max_ulp, has_ulp | is_equal)}
     for name, pairs in kinds.items():
         errors, known = _joint_errors(sizes, pairs, unequal[:, pairs], wanted[:, pairs])

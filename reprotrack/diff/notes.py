@@ -19,7 +19,7 @@ from reprotrack.schema.record import Record
 from reprotrack.schema.run import Note
 from reprotrack.schema.selection import names_result
 from reprotrack.schema.sites import NEVER_CALLED, SAVED_VALUES
-from reprotrack.schema.trace_format import HAS_LOSS
+from reprotrack.schema.trace import StepLosses
 
 _OUTPUTS_CHECKED = 8  # for NaN, at the end of the last step
 
@@ -74,7 +74,7 @@ def trace_notes(traces: TracePair, first: Divergence | None) -> Iterator[Note]:
     """Points out NaN, and what makes equal runs less reassuring than they seem."""
     if not traces.computed_steps:
         return
-    baseline, candidate = traces.summaries(traces.offset, traces.end)
+    baseline, candidate = traces.losses(traces.offset, traces.end)
     baseline_nan = _first_nan_loss(baseline, traces.offset)
     candidate_nan = _first_nan_loss(candidate, traces.offset)
     yield from _nan_loss_notes(baseline_nan, candidate_nan, first)
@@ -86,8 +86,8 @@ def trace_notes(traces: TracePair, first: Divergence | None) -> Iterator[Note]:
         yield from _generator_notes(traces)
 
 
-def _first_nan_loss(steps: np.ndarray, first_step: int) -> int | None:
-    found = np.flatnonzero(np.isnan(steps["loss"]) & (steps["flags"] & HAS_LOSS != 0))
+def _first_nan_loss(losses: StepLosses, first_step: int) -> int | None:
+    found = np.flatnonzero(losses.has_nan)
     return first_step + int(found[0]) if len(found) else None
 
 

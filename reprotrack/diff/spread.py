@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,8 @@ from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.sizes import BatchSizes, or_none
 from reprotrack.diff.steps import Outline
+from reprotrack.diff.thinning import scattered
+from reprotrack.numerics.l2 import UNKNOWN
 from reprotrack.results.comparison import Cell, Divergence, GrowthPoint, SiteMap
 
 _STEPS = 96
@@ -103,12 +104,13 @@ class _Draft(NamedTuple):
     sizes: BatchSizes
     line: int  # of its step, in the batch's arrays
     states: np.ndarray
-    pairs: np.ndarray  # the first that differs in each row, ascending
-    rows: np.ndarray  # of those pairs
+    rows: np.ndarray  # those that differ, in the order in which they begin to
+    pairs: np.ndarray  # those that differ
+    places: np.ndarray  # of each such pair's row, in `rows`
 
 
 def _drafts(sizes: BatchSizes, rows: _MapRows, measurements: int) -> list[_Draft]:
-    """A row takes the worst state of its entries, and the size of the first that differs."""
+    """A row takes the worst state of its entries."""
     batch = sizes.batch
     baseline_rows = rows.of_entries(batch.baseline.outline)
     candidate_rows = rows.of_entries(batch.candidate.outline)
@@ -121,25 +123,36 @@ def _drafts(sizes: BatchSizes, rows: _MapRows, measurements: int) -> list[_Draft
     drafts = []
     wanted = np.zeros_like(batch.unequal)
     for line, differing in enumerate(map(np.flatnonzero, batch.unequal & batch.judged)):
-        _, first_in_row = np.unique(pair_rows[differing], return_index=True)
-        pairs = np.sort(differing[first_in_row])
-        states[line, pair_rows[pairs]] = _DIFFERS
-        wanted[line, pairs[:measurements]] = True
-        drafts.append(_Draft(sizes, line, states[line], pairs, pair_rows[pairs]))
+        found, firsts, inverse = np.unique(pair_rows[differing], return_index=True, return_inverse=True)
+        order = firsts.argsort()
+        places = order.argsort()[inverse]
+        states[line, found] = _DIFFERS
+        wanted[line, differing] = places < measurements
+        drafts.append(_Draft(sizes, line, states[line], found[order], differing, places))
     sizes.measure(l2=wanted, ulp=wanted)
     return drafts
 
 
 def _column(draft: _Draft, measurements: int) -> _MapColumn:
-    """Past so many, a row has only the error of its phase."""
-    sizes = draft.sizes
-    measured = draft.line, draft.pairs[:measurements]
-    ulps = or_none(sizes.max_ulp[measured], sizes.has_ulp[measured])
-    errors = sizes.l2.take(measured).listed()
-    if len(draft.pairs) > measurements:
-        errors += sizes.batch.summed_errors.take((draft.line, draft.pairs[measurements:])).listed()
-    sized = {row: Cell("differs", ulp, error) for row, ulp, error in zip_longest(draft.rows.tolist(), ulps, errors)}
-    return _MapColumn(draft.states, sized, int(sizes.has_values[measured].sum()))
+    """A row has the largest error and distance of its entries. Past so many rows, only the error of its phase."""
+    sizes, places = draft.sizes, draft.places
+    cells = draft.line, draft.pairs
+    is_measured = places < measurements
+    errors = sizes.l2.take(cells)
+    if not is_measured.all():
+        errors.put(~is_measured, sizes.batch.summed_errors.take((draft.line, draft.pairs[~is_measured])))
+    with np.errstate(all="ignore"):
+        relative = np.where(errors.error == 0, 0, errors.error / errors.norm)
+    order = np.lexsort((relative, errors.source != UNKNOWN, places))  # NaN comes last
+    starts = places[order].searchsorted(np.arange(len(draft.rows) + 1))
+
+    def largest(values: np.ndarray) -> np.ndarray:
+        return np.maximum.reduceat((values[cells] * is_measured)[order], starts[:-1])
+
+    ulps = or_none(largest(sizes.max_ulp), largest(sizes.has_ulp))
+    worst = errors.take(order[starts[1:] - 1]).listed()
+    sized = {row: Cell("differs", ulp, l2) for row, ulp, l2 in zip(draft.rows.tolist(), ulps, worst, strict=True)}
+    return _MapColumn(draft.states, sized, int(largest(sizes.has_values).sum()))
 
 
 def _chosen_steps(traces: TracePair, shared: range, growth: Growth, first: Divergence | None) -> list[int]:
@@ -159,8 +172,8 @@ def _chosen_steps(traces: TracePair, shared: range, growth: Growth, first: Diver
     # Some of the unequal steps, so that a brief second divergence does not fall between the columns.
     unequal = traces.unequal_steps()
     unequal = unequal[unequal < shared.stop]
-    chosen += unequal[_evenly_spaced(range(len(unequal)), count // 6)].tolist()
-    chosen += _evenly_spaced(shared, max(2, count - len(chosen)))
+    chosen += unequal[scattered(range(len(unequal)), count // 6)].tolist()
+    chosen += scattered(shared, max(2, count - len(chosen)))
     return sorted(set(chosen))
 
 

@@ -88,7 +88,7 @@ class RemedyOracle:
         trial, plain = self._firsts[knobs], self._noise.first
         for key in trial.traces.keys() & plain.traces.keys():
             steps = min(trial.traces[key].whole_steps, plain.traces[key].whole_steps)
-            ours, theirs = (np.isfinite(record.traces[key].steps["loss"][:steps]) for record in (trial, plain))
+            ours, theirs = (np.isfinite(record.traces[key].losses(0, steps).sums) for record in (trial, plain))
             if (theirs & ~ours).any():
                 return True
         return False

@@ -14,6 +14,7 @@ from reprotrack.diff.align import TracePair
 from reprotrack.diff.growth import Growth
 from reprotrack.diff.resume import restart_step
 from reprotrack.diff.sizes import or_none
+from reprotrack.diff.thinning import one_of_each
 from reprotrack.publish.target_run import TargetRun
 from reprotrack.results.comparison import Comparison, GrowthPoint, LayerErrors
 from reprotrack.schema.record import Record, in_common_format, open_record
@@ -134,10 +135,16 @@ class MetricLogger:
 
 
 def is_sampled(steps: np.ndarray) -> np.ndarray:
-    """Which of these steps are logged: all early ones, then a stride that doubles whenever the step number does."""
+    """Which of these steps are logged: one of each stretch."""
+    lengths = _stretch_lengths(steps)
+    starts, firsts, stretches = np.unique(steps - steps % lengths, return_index=True, return_inverse=True)
+    return steps == one_of_each(starts, lengths[firsts])[stretches]
+
+
+def _stretch_lengths(steps: np.ndarray) -> np.ndarray:
+    """An early step is a stretch of its own. Later, the length doubles whenever the step number does."""
     doublings = np.floor(np.log2(np.maximum(steps // EVERY_STEP_UNTIL, 1))).astype(np.int64)
-    stride = (EVERY_STEP_UNTIL // POINTS_PER_DOUBLING) << doublings
-    return (steps < EVERY_STEP_UNTIL) | (steps % stride == 0)
+    return np.where(steps < EVERY_STEP_UNTIL, 1, (EVERY_STEP_UNTIL // POINTS_PER_DOUBLING) << doublings)
 
 
 def layer_points(errors: LayerErrors, started: float) -> Iterator[Point]:
@@ -240,8 +247,8 @@ class DistanceSeries(_TraceSeries):
     """The distance from a baseline, and two running totals: the largest distance, and the steps that differed.
 
     MLflow's charts draw a few hundred points of a run, so a spike shows only in the totals, which never fall. Every
-    step counts towards them, whether it is logged or not. A point cannot be corrected, so a live run's series stops at
-    the first step that cannot be measured yet.
+    step's hash and loss count towards them, whether it is logged or not. A point cannot be corrected, so a live run's
+    series stops at the first step that cannot be measured yet.
     """
 
     def __init__(self, key: str, label: str, is_first_baseline: bool) -> None:
@@ -288,13 +295,15 @@ class DistanceSeries(_TraceSeries):
     def _steps_until(self, end: int, traces: TracePair, closed: list[Trace], growing: list[Trace]) -> Iterator[_Figure]:
         start = self._next_step
         growth = Growth(traces)
-        sampled = is_sampled(np.arange(start, end))
+        steps = np.arange(start, end)
+        sampled = is_sampled(steps)
+        has_totals = (steps < 100) | (steps // _stretch_lengths(steps) % 10 == 0)
         theirs, ours = traces.summaries(start, end)
         equal_hashes = ours["hash"] == theirs["hash"]
         # Between the samples of a lasting divergence, unequal hashes are proof enough.
         may_be_skipped = (ours["sites"] == theirs["sites"]) & ~sampled
         follows_unequal = np.concatenate(([self._differs], ~equal_hashes[:-1]))
-        unmeasured = ~equal_hashes & ~np.isin(np.arange(start, end), list(self.measured))
+        unmeasured = ~equal_hashes & ~np.isin(steps, list(self.measured))
         ahead = _StepsAhead(growth, start, unmeasured, expected=~(may_be_skipped & follows_unequal))
         loss_ulps = or_none(*growth.loss_ulps(start, end))
         columns = sampled.tolist(), equal_hashes.tolist(), may_be_skipped.tolist(), loss_ulps
@@ -320,7 +329,7 @@ class DistanceSeries(_TraceSeries):
                 yield keys.LOSS_ULP, loss_ulp, step
             if measured:
                 yield from self._errors(measured)
-            if is_marked or step < 100 or step % 10 == 0:
+            if is_marked or has_totals[step - start]:
                 yield from self._totals(step)
 
     def _errors(self, measured: GrowthPoint) -> Iterator[_Figure]:

@@ -174,9 +174,11 @@ def _loss_text(points: Sequence[GrowthPoint]) -> str:
     if last.loss_ulp:
         return f"loss is {last.loss_ulp:,} ULP apart by step {last.step} ({values})"
     peak = max(points, key=lambda point: point.loss_ulp or 0)
+    is_equal = last.baseline_loss == last.candidate_loss  # a sum has more digits than its terms' dtype
+    state = "equal" if is_equal else "under 1 ULP apart"
     if peak.loss_ulp:
-        return f"loss was {peak.loss_ulp:,} ULP apart at step {peak.step} and is equal at step {last.step}"
-    return f"loss is still equal at step {last.step}"
+        return f"loss was {peak.loss_ulp:,} ULP apart at step {peak.step} and is {state} at step {last.step}"
+    return f"loss is still {state} at step {last.step}"
 
 
 def _likely_suspect_lines(comparison: Comparison) -> Iterator[str]:

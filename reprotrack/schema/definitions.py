@@ -12,6 +12,7 @@ from reprotrack.schema import limits
 from reprotrack.schema.run import Note
 from reprotrack.schema.segments import Segment
 from reprotrack.schema.sites import PHASES, Form, Site
+from reprotrack.schema.sketch_block import is_single_loss
 
 
 class _Additions(msgspec.Struct):
@@ -36,11 +37,13 @@ class Definitions:
         self.notes: list[Note] = []
         self.layout_sizes = array("q")
         self.block_sizes = array("q")  # of each layout, in words
+        self.loss_counts = array("q")  # of each layout: its single losses
         self.ended = False
         self._forms: list[Form] = []
         # Flat arrays, since a run with ever-new shapes defines millions of slots.
         self._slot_sites = array("I")
         self._slot_forms = array("I")
+        self._losses_before = array("I", [0])  # the single losses before each slot, and then in all
         self._layouts: list[array[int]] = []  # first slot, count, first slot, count...
         self._bytes = 0
 
@@ -99,6 +102,7 @@ class Definitions:
                 raise ValueError("it refers to an undefined site")
             self._slot_sites.append(site)
             self._slot_forms.append(form)
+            self._losses_before.append(self._losses_before[-1] + is_single_loss(self.sites[site], self._forms[form]))
 
     def _add_layout(self, ranges: list[tuple[int, int]]) -> None:
         size = sum(length for _, length in ranges)
@@ -108,3 +112,5 @@ class Definitions:
         self._layouts.append(array("I", chain.from_iterable(ranges)))
         self.layout_sizes.append(size)
         self.block_sizes.append(0)
+        before = self._losses_before
+        self.loss_counts.append(sum(before[first + length] - before[first] for first, length in ranges))

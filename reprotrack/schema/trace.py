@@ -57,6 +57,15 @@ class Entry(NamedTuple):
     position: int  # among all the digests of the trace
 
 
+class StepLosses(NamedTuple):
+    """Each array has an item for each step. A step has several losses if it has several backward passes."""
+
+    counts: np.ndarray
+    sums: np.ndarray  # NaN where there is no loss
+    is_whole: np.ndarray  # otherwise the first loss stands for all, as in format 1
+    has_nan: np.ndarray
+
+
 class Trace:
     """A trace file, which may still be growing.
 
@@ -205,6 +214,28 @@ class Trace:
             blocks[has_block] = np.frombuffer(data, np.uint8).reshape(has_block.sum(), layout.size)
             yield first, layout, blocks, has_block
             first += digests
+
+    def losses(self, start: int, stop: int) -> StepLosses:
+        """Of a range of steps. Only those with several losses are read from the file."""
+        index, steps = self._index, self.steps[start:stop]
+        bounds = index.first_rows[start : start + len(steps) + 1]
+        owners = np.repeat(np.arange(len(steps)), np.diff(bounds))  # the step of each row
+        rows = bounds[:1] + np.arange(len(owners))
+        in_row = np.array(self._definitions.loss_counts)[index.layouts[rows]]
+        counts = np.bincount(owners, in_row, len(steps)).astype(int)
+        is_whole = counts < 2
+        is_read = ~is_whole & (np.bincount(owners, in_row > index.block_sizes[rows], len(steps)) == 0)
+        sums = steps["loss"].copy()
+        has_nan = np.isnan(sums) & (steps["flags"] & HAS_LOSS != 0)
+        if is_read.any():
+            wanted = is_read[owners] & (in_row > 0)
+            rows, in_row = rows[wanted], in_row[wanted]
+            blocks = index.offsets[rows] + DIGEST_BYTES * (index.positions[rows + 1] - index.positions[rows])
+            values = np.frombuffer(self._read_all(blocks, in_row), "<f8")
+            owners = np.repeat(owners[wanted], in_row)
+            sums[is_read] = np.bincount(owners, values, len(steps))[is_read]
+            has_nan[owners[np.isnan(values)]] = True
+        return StepLosses(counts, sums, is_whole | is_read, has_nan)
 
     def _rows_of(self, steps: np.ndarray) -> np.ndarray:
         first_rows = self._index.first_rows

@@ -156,7 +156,7 @@ def test_a_steps_figures_are_those_of_its_tensors(traces):
         step = traces.step(point.step)
         errors = [plain_joint_error(step, phase) for phase in ("forward", "gradient", "parameter")]
         assert [point.output_error, point.gradient_error, point.weight_error] == about(errors)
-        ulps = [measure(step, pair).max_ulp for pair in step.in_phase("forward")[1:] if step.unequal[pair]][:4]
+        ulps = [measure(step, pair).max_ulp for pair in step.in_phase("forward")[1:] if step.unequal[pair]]
         assert point.max_ulp == (max((ulp for ulp in ulps if ulp is not None), default=None) if ulps else 0)
         assert point.differing_sites == len(step.differing)
         losses = [tensor.item() for site, tensor in tensors_of(point.step, 1) if site.phase == "loss"]
