@@ -11,7 +11,7 @@ import numpy as np
 from reprotrack.diff.align import TracePair, trace_pairs
 from reprotrack.diff.sizes import BatchSizes, known_losses, or_none
 from reprotrack.diff.steps import StepReader, Steps
-from reprotrack.numerics.l2 import SKETCH, UNKNOWN, norms
+from reprotrack.numerics.l2 import SKETCH, UNKNOWN, L2Errors, norms
 from reprotrack.numerics.ulp import distances, narrowed
 from reprotrack.results.comparison import GrowthPoint
 from reprotrack.schema.record import Record
@@ -128,16 +128,19 @@ def _loss_dtype(reader: StepReader) -> str | None:
 def _errors(sizes: BatchSizes, is_equal: np.ndarray) -> dict[str, list[Any]]:
     """By the fields of GrowthPoint. All are 0 in a step with equal hashes."""
     batch = sizes.batch
-    is_detail = batch.baseline.outline.slots["detail"][batch.pairing.in_baseline]
-    unequal = batch.unequal & ~is_equal[:, None]
-    kinds = {}
-    wanted, unequal_outputs = np.zeros((2, *unequal.shape), bool)
-    for name, phases in _KINDS.items():
-        pairs = batch.in_phase(*phases)
-        kinds[name] = pairs = pairs[~is_detail[pairs]]  # those that every step has
-        wanted[:, pairs] = unequal[:, pairs] & (unequal[:, pairs].sum(1, keepdims=True) <= _MEASURED_ALONE)
+    slots = batch.baseline.outline.slots[batch.pairing.in_baseline]
+    kinds = {name: batch.in_phase(*phases) for name, phases in _KINDS.items()}
+    kinds = {name: pairs[~slots["detail"][pairs]] for name, pairs in kinds.items()}  # those that every step has
     outputs = kinds["output_error"]
+    unequal = batch.unequal & ~is_equal[:, None]
+    wanted, unequal_outputs = np.zeros((2, *unequal.shape), bool)
     unequal_outputs[:, outputs] = unequal[:, outputs]
+    # A loss that a model returns can outweigh its logits. So scalars count only where no other output differs.
+    is_scalar = slots["scalar_output"]
+    drops_scalars = (unequal_outputs & is_scalar).any(1) & (unequal_outputs & ~is_scalar).any(1)
+    unequal[np.ix_(drops_scalars, is_scalar)] = False
+    for pairs in kinds.values():
+        wanted[:, pairs] = unequal[:, pairs] & (unequal[:, pairs].sum(1, keepdims=True) <= _MEASURED_ALONE)
     sizes.measure(l2=wanted, ulp=unequal_outputs)
 
     with_ulp = unequal_outputs & sizes.has_ulp
@@ -145,20 +148,30 @@ def _errors(sizes: BatchSizes, is_equal: np.ndarray) -> dict[str, list[Any]]:
     has_ulp = with_ulp.any(1) | (~unequal_outputs.any(1) & (len(outputs) > 0))
     fields = {"max_ulp": or_none(max_ulp, has_ulp | is_equal)}
     for name, pairs in kinds.items():
-        errors, known = _joint_errors(sizes, pairs, unequal[:, pairs], wanted[:, pairs])
-        fields[name] = or_none(errors, (known & (len(pairs) > 0)) | is_equal)
+        errors = _best_errors(sizes, pairs, unequal[:, pairs], wanted[:, pairs], drops_scalars & (pairs is outputs))
+        joint, known = _joint_errors(errors, unequal[:, pairs])
+        fields[name] = or_none(joint, (known & (len(pairs) > 0)) | is_equal)
     return fields
 
 
-@np.errstate(all="ignore")
-def _joint_errors(
-    sizes: BatchSizes, pairs: np.ndarray, unequal: np.ndarray, measured: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each step's relative error over the differing pairs of whole phases, as one tensor, and whether it is known."""
+def _best_errors(
+    sizes: BatchSizes, pairs: np.ndarray, unequal: np.ndarray, measured: np.ndarray, drops_scalars: np.ndarray
+) -> L2Errors:
+    """Each pair's own error, in the steps where all that differ have one. In the others, that of its group."""
+    batch = sizes.batch
     errors = sizes.l2.take(np.s_[:, pairs])
     by_sums = (unequal & ~(measured & (errors.source >= SKETCH))).any(1)
-    if by_sums.any():
-        errors.put(by_sums, sizes.batch.summed_errors.take(np.ix_(by_sums, pairs)))
+    if (steps := by_sums & ~drops_scalars).any():
+        errors.put(steps, batch.summed_errors.take(np.ix_(steps, pairs)))
+    if (steps := by_sums & drops_scalars).any():
+        summed = batch.summed_errors_without(batch.baseline.outline.slots["scalar_output"])
+        errors.put(steps, summed.take(np.ix_(steps, pairs)))
+    return errors
+
+
+@np.errstate(all="ignore")
+def _joint_errors(errors: L2Errors, unequal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each step's relative error over the differing pairs of whole phases, as one tensor, and whether it is known."""
     shares = np.sqrt(errors.tensors)  # the members of a group all have its error, which counts once
     error, norm = (norms(np.where(unequal, each / shares, 0)) for each in (errors.error, errors.norm))
     relative = np.where(norm != 0, error / norm, np.where(error != 0, np.inf, 0))

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from reprotrack.diff.pairing import StepPair
+from reprotrack.diff.sketch_sums import sketcher_of
 from reprotrack.diff.steps import Step
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.l2 import l2_error, sketched_error
-from reprotrack.numerics.sketch import Sketcher
 from reprotrack.numerics.ulp import difference, narrowed
 from reprotrack.results.comparison import Measurement
 from reprotrack.schema.sites import Form, sample_stride
 from reprotrack.schema.sketch_block import is_single_loss
 from reprotrack.schema.trace import Entry, Trace
-
-_sketcher_of = cache(Sketcher)
 
 
 def measure(step: StepPair, pair: int, tolerance: Tolerance | None = None) -> Measurement:
@@ -82,7 +79,7 @@ def fits_form(size: int, form: Form) -> bool:
 
 def sketch_of(values: np.ndarray, dtype: str) -> np.ndarray:
     """A tensor that was kept whole has none stored."""
-    return _sketcher_of(np).sketch(values.tobytes(), dtype)
+    return sketcher_of(np).sketch(values.tobytes(), dtype)
 
 
 def _own_sketch(step: Step, entry: Entry, values: np.ndarray | None) -> np.ndarray | None:

@@ -68,6 +68,10 @@ class StepBatch:
     @cached_property
     def summed_errors(self) -> L2Errors:
         """What the sums of sketches say of each differing pair."""
+        return self.summed_errors_without(np.zeros(len(self.baseline.outline), bool))
+
+    def summed_errors_without(self, scalars: np.ndarray) -> L2Errors:
+        """`scalars` marks entries of the baseline's outline that are to be no part of any sum."""
         in_baseline, in_candidate = self.pairing[:2]
         ours, theirs = self.baseline.sums, self.candidate.sums
         partners = np.full(len(self.baseline.outline), -1)
@@ -75,7 +79,7 @@ class StepBatch:
         unequal, same_shape = np.zeros((2, *self.baseline.digests.shape), bool)
         unequal[:, in_baseline] = self.unequal
         same_shape[:, in_baseline] = np.equal(*self._slots("shape"))
-        errors = group_errors(ours, theirs, partners, same_shape, unequal).take(np.s_[:, in_baseline])
+        errors = group_errors(ours, theirs, partners, same_shape, unequal, scalars).take(np.s_[:, in_baseline])
         left_out = np.isnan(ours.norms[:, in_baseline] + theirs.norms[:, in_candidate])
         errors.put(left_out, L2Errors.filled(1, SKETCH, np.nan))
         return errors

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from reprotrack.numerics.l2 import PHASE, SKETCH, L2Errors, norms, projected_errors
+from reprotrack.numerics.sketch import Sketcher
 from reprotrack.schema import sketch_block
 from reprotrack.schema.sketch_block import INTEGER_BYTES, PROJECTIONS, BlockLayout, Group
 from reprotrack.schema.trace import Trace
 
 _SUM = np.dtype([("exponent", "<i2"), ("integers", "u1", (PROJECTIONS, INTEGER_BYTES))])
+_SCALARS_TAKEN_OUT = 16  # of one sum; each costs a projection, and too few give no useful estimate
+
+sketcher_of = cache(Sketcher)
 
 
 @dataclass
@@ -69,13 +74,18 @@ class StepSums:
 
 
 def group_errors(
-    baseline: StepSums, candidate: StepSums, partners: np.ndarray, same_shape: np.ndarray, unequal: np.ndarray
+    baseline: StepSums,
+    candidate: StepSums,
+    partners: np.ndarray,
+    same_shape: np.ndarray,
+    unequal: np.ndarray,
+    scalars: np.ndarray,
 ) -> L2Errors:
     """Gives each differing entry the error of its group's differing members, taken as one tensor.
 
     A group has one where its members are the same in both runs, in the same order and shapes. For each place in the
-    baseline's step, `partners` has that of the candidate's entry that is paired with it, or -1. The other arrays and
-    the result are [step, place].
+    baseline's step, `partners` has that of the candidate's entry that is paired with it, or -1, and `scalars` says
+    whether it is a single value to be taken out of its group. The other arrays and the result are [step, place].
     """
     errors = L2Errors.filled(unequal.shape)
     for group, ours in baseline.groups.items():
@@ -89,11 +99,29 @@ def group_errors(
         counted = unequal[:, members] & ~left_out & (ours.is_whole & theirs.is_whole & alike.all(1))[:, None]
         if not counted.any():
             continue
+        projections = ours.projections, theirs.projections
+        taken_out = np.flatnonzero(scalars[members])
+        if 0 < len(taken_out) <= _SCALARS_TAKEN_OUT:
+            projections = _without_scalars(projections[0] - projections[1], taken_out), np.zeros(PROJECTIONS)
+            counted[:, taken_out] = False
         norm = norms(np.where(counted, member_norms, 0))
         resolution = np.maximum(ours.resolution, theirs.resolution)
-        found = projected_errors(ours.projections, theirs.projections, norm, resolution)
+        found = projected_errors(*projections, norm, resolution)
         tensors = counted.sum(1)
         found = found._replace(source=np.where(tensors > 1, PHASE, SKETCH), tensors=tensors)
         steps, places = np.nonzero(counted)
         errors.put((steps, members[places]), found.take(steps))
     return errors
+
+
+def _without_scalars(differences: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """The differences of two sums, [step, projection], without the share of the members with these numbers.
+
+    Their values are unknown, but each moves the sum in one known direction. Those directions are removed, and the rest
+    is scaled up to make good what the other members lose by that. It uses no BLAS, whose bits depend on the machine.
+    """
+    rows = np.concatenate((sketcher_of(np).scalar_signs(numbers), differences))
+    for done in range(1, len(numbers) + 1):
+        direction = rows[done - 1] / np.sqrt(np.square(rows[done - 1]).sum())
+        rows[done:] -= (rows[done:] * direction).sum(1, keepdims=True) * direction
+    return rows[len(numbers) :] * np.sqrt(PROJECTIONS / (PROJECTIONS - len(numbers)))

@@ -12,7 +12,7 @@ from reprotrack.diff.sketch_sums import StepSums
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.results.comparison import Location
 from reprotrack.schema.sites import JUDGED_PHASES, PHASES, Form, Identity, Site
-from reprotrack.schema.sketch_block import is_single_loss, is_sketched
+from reprotrack.schema.sketch_block import LOSS_DTYPES, is_single_loss, is_sketched
 from reprotrack.schema.trace import Entry, Trace
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
@@ -21,6 +21,7 @@ _SLOT = np.dtype(
     [
         *[("identity", "i4"), ("phase", "i1"), ("judged", "?"), ("no_grad", "?"), ("detail", "?"), ("replicated", "?")],
         *[("single_loss", "?"), ("sketched", "?")],
+        ("scalar_output", "?"),  # such as a loss that a module returns
         ("measurable", "?"),  # its values are numbers
         ("form", "i8"),  # a hash of it
         ("shape", "i8"),  # a hash of it, and of whether the values are complex
@@ -181,4 +182,5 @@ class StepReader:
         dtype = DTYPES.get(form.dtype, DTYPES["uint8"])
         measurable = form.dtype in DTYPES and form.numel < _MAX_ELEMENTS
         shape = hash((form.shape, dtype.components))
-        return number, _PHASE_NUMBERS[site.phase], *flags, measurable, hash(form), shape, dtype.rounding
+        is_scalar = site.phase == "forward" and not form.shape and form.dtype in LOSS_DTYPES
+        return number, _PHASE_NUMBERS[site.phase], *flags, is_scalar, measurable, hash(form), shape, dtype.rounding

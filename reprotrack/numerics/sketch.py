@@ -68,6 +68,10 @@ class Sketcher:
         """A row of signs for the projections of each of these members of a sum, so that their errors cannot cancel."""
         return self._signs(_MEMBER_SIGNS, numbers[:, None], self.numpy.arange(PROJECTIONS))
 
+    def scalar_signs(self, numbers: Array) -> Array:
+        """As `member_signs`, for members of one value: what each adds to the sum is a multiple of its row."""
+        return self.member_signs(numbers) * self._projection_signs[:, 0]
+
     def only_value(self, sketches: Array) -> Array:
         """What each of these tensors of one value holds."""
         return sketches[..., 0] * (self._row_signs[0] * self._tile_signs(1)[0, 0] * self._projection_signs[0, 0])

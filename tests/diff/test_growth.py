@@ -83,3 +83,25 @@ def test_a_step_and_its_cell_have_the_size_of_the_worst_call():
     ((cell,),) = comparison.site_map.cells
     assert comparison.growth[0].max_ulp == cell.max_ulp == 2**20
     assert cell.l2.relative == pytest.approx(2**-3 / 2**0.5)
+
+
+def with_returned_losses(calls, logits_scale, loss_scale, **options):
+    logits = np.random.default_rng(0).normal(0, 0.1, (25, calls, 8)).astype(np.float32) * np.float32(logits_scale)
+    returned = OUTPUT._replace(path="loss"), np.float32(5 * loss_scale)
+    return opened([[entry for each in step for entry in (returned, (OUTPUT, each))] for step in logits], **options)
+
+
+@pytest.mark.parametrize("calls", [1, 4, 16])
+@pytest.mark.parametrize("loss_scale", [1.00001, 1.5])
+@pytest.mark.parametrize(("keep", "within"), [(True, 1e-3), (False, 0.15)], ids=["values", "sums"])
+def test_a_returned_loss_is_no_part_of_the_error_of_the_logits(calls, loss_scale, keep, within):
+    scales = (1, 1), (1.01, loss_scale)
+    records = (with_returned_losses(calls, *each, keep=keep, sketches=0, row_size=5) for each in scales)
+    errors = [point.output_error for point in compare_records(*records).growth]
+    assert np.median(errors) == pytest.approx(0.01, rel=within)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_scalar_counts_where_no_other_output_differs(keep):
+    records = (with_returned_losses(1, 1, scale, keep=keep, sketches=0) for scale in (1, 1.5))
+    assert compare_records(*records).growth[0].output_error == pytest.approx(0.5, rel=0.1)
