@@ -142,7 +142,12 @@ class TracePair:
         edges = self.offset, self.end - 1  # `_align` has rules for them
 
         def kind(number: int) -> Hashable:
-            return number if number in edges else (ours[number].kind, theirs[number].kind)
+            if number in edges:
+                return number
+            baseline, candidate = ours[number], theirs[number]
+            if baseline.names == candidate.names:  # then entries are paired by their places, whatever they are called
+                return baseline.kind, candidate.kind
+            return baseline.kind, candidate.kind, baseline.names, candidate.names
 
         def pairing(number: int) -> Hashable:
             return tuple(places.tobytes() for places in self.step(number).pairing)

@@ -112,23 +112,22 @@ class _Draft(NamedTuple):
 def _drafts(sizes: BatchSizes, rows: _MapRows, measurements: int) -> list[_Draft]:
     """A row takes the worst state of its entries."""
     batch = sizes.batch
-    baseline_rows = rows.of_entries(batch.baseline.outline)
-    candidate_rows = rows.of_entries(batch.candidate.outline)
-    pair_rows = baseline_rows[batch.pairing.in_baseline]
-    states = np.full((len(batch.unequal), len(rows.numbers)), _ABSENT, np.int8)
-    states[:, pair_rows[batch.judged]] = _EQUAL
-    states[:, baseline_rows[batch.pairing.only_baseline]] = _ONE_SIDED
-    states[:, candidate_rows[batch.pairing.only_candidate]] = _ONE_SIDED
-
     drafts = []
     wanted = np.zeros_like(batch.unequal)
     for line, differing in enumerate(map(np.flatnonzero, batch.unequal & batch.judged)):
+        baseline_rows = rows.of_entries(batch.baseline.outlines[line])
+        candidate_rows = rows.of_entries(batch.candidate.outlines[line])
+        pair_rows = baseline_rows[batch.pairing.in_baseline]
+        states = np.full(len(rows.numbers), _ABSENT, np.int8)
+        states[pair_rows[batch.judged]] = _EQUAL
+        states[baseline_rows[batch.pairing.only_baseline]] = _ONE_SIDED
+        states[candidate_rows[batch.pairing.only_candidate]] = _ONE_SIDED
         found, firsts, inverse = np.unique(pair_rows[differing], return_index=True, return_inverse=True)
         order = firsts.argsort()
         places = order.argsort()[inverse]
-        states[line, found] = _DIFFERS
+        states[found] = _DIFFERS
         wanted[line, differing] = places < measurements
-        drafts.append(_Draft(sizes, line, states[line], found[order], differing, places))
+        drafts.append(_Draft(sizes, line, states, found[order], differing, places))
     sizes.measure(l2=wanted, ulp=wanted)
     return drafts
 

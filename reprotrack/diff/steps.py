@@ -61,10 +61,18 @@ class Outline:
 
     @cached_property
     def kind(self) -> Hashable:
-        """Equal for outlines that differ only in the shapes of their tensors, as when the batch size varies."""
+        """Equal for outlines that differ only in their tensors' shapes and their sites' names.
+
+        Shapes vary with the batch size. Names vary where a module is built anew in each step.
+        """
         slots = self.slots.copy()
-        slots["form"] = slots["shape"] = 0
+        slots["identity"] = slots["form"] = slots["shape"] = 0
         return self._row_starts.tobytes(), slots.tobytes()
+
+    @cached_property
+    def names(self) -> Hashable:
+        """Equal for outlines with the same identities, in the same order."""
+        return self.identities.tobytes()
 
     def in_phase(self, *phases: str) -> np.ndarray:
         """Whether each entry is in one of these phases."""
@@ -87,7 +95,7 @@ class Steps:
         self.trace = trace
         self.numbers = numbers
         self.outlines = outlines
-        self.outline = outlines[0]  # it stands for all, except in its forms and shapes
+        self.outline = outlines[0]  # it stands for all, except in its identities, forms and shapes
         self.digests, self.first_positions = trace.digests_of(numbers)  # the digests are [step, entry]
 
     @cached_property

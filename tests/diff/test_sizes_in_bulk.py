@@ -127,6 +127,25 @@ def test_steps_whose_tensors_differ_only_in_shape_are_one_batch(traces):
     assert (~batch.comparable).sum(1).tolist() == [1, 0, 0]
 
 
+def test_steps_with_a_site_of_their_own_are_one_batch_and_keep_their_rows(tmp_path):
+    """A model that builds its loss module inside `forward` would otherwise be measured step by step."""
+
+    def run(value, names):
+        steps = [[(Site("forward", name), np.float32([value]))] for name in names]
+        return open_record(write_record(tmp_path / str(value), steps))
+
+    records = run(1, "abcdef"), run(2, "abcxef")
+    batches = trace_pairs(*records)[0].batches(np.arange(1, 5))
+    assert [batch.baseline.numbers.tolist() for batch in batches] == [[1, 2, 4], [3]]
+    found = compare_records(*records).site_map
+    seen = {
+        name: [(step, cell.state) for step, cell in enumerate(row) if cell.state != "absent"]
+        for (_, name), row in zip(found.sites, found.cells, strict=True)
+    }
+    differing = {name: [(step, "differs")] for step, name in enumerate("abcdef")}
+    assert seen == differing | {name: [(3, "one-sided")] for name in "dx"}
+
+
 def test_a_false_hash_is_found_in_any_step_of_a_batch(tmp_path):
     site = Site("forward", "net")
     baseline, candidate = (
