@@ -191,6 +191,8 @@ class TracePair:
         """Hashes decide which steps are opened at all, so one that contradicts its digests spoils the whole record."""
         if self.mixed_formats:  # a view's steps may be parts of those that were hashed
             return
+        if baseline.trace.has_renamed_sites or candidate.trace.has_renamed_sites:
+            return
         equal = np.zeros(len(baseline.numbers), bool)
         if self._same_sites(baseline.outline, candidate.outline):
             ours, theirs = (side.digests.compress(side.outline.hashed, 1) for side in (baseline, candidate))

@@ -233,7 +233,11 @@ def state_text(first: Divergence) -> str:
         start = f"between {first.after} and {first.site}" if first.after else f"before {first.site}"
         return f"its input differed already, so it began in the code {start}"
     inputs = "the model's inputs" if first.phase == "forward" and not first.arguments_equal else "inputs"
-    states = {inputs: first.inputs_equal, "weights": first.weights_equal}
+    # A script may change weights after they were recorded, as when it clips them or updates a target network.
+    weights = "initial weights"
+    if first.step:
+        weights = f"the weights after step {first.step - 1:,}" if first.weights_equal else "a new model's weights"
+    states = {inputs: first.inputs_equal, weights: first.weights_equal}
     parts = []
     for equal, words in ((True, "were identical"), (False, "differed")):
         names = [name for name, state in states.items() if state is equal]

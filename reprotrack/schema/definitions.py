@@ -11,8 +11,10 @@ import msgspec
 from reprotrack.schema import limits
 from reprotrack.schema.run import Note
 from reprotrack.schema.segments import Segment
-from reprotrack.schema.sites import PHASES, Form, Site
+from reprotrack.schema.sites import PHASES, WEIGHABLE_LOSSES, Form, Site
 from reprotrack.schema.sketch_block import is_single_loss
+
+_OF_A_CALL = ("input", "argument", "forward")
 
 
 class _Additions(msgspec.Struct):
@@ -39,6 +41,8 @@ class Definitions:
         self.block_sizes = array("q")  # of each layout, in words
         self.loss_counts = array("q")  # of each layout: its single losses
         self.ended = False
+        self.has_renamed_sites = False  # then the steps' hashes are of other names than these
+        self._with_weights: set[str] = set()  # the numbered losses that have some
         self._forms: list[Form] = []
         # Flat arrays, since a run with ever-new shapes defines millions of slots.
         self._slot_sites = array("I")
@@ -88,7 +92,18 @@ class Definitions:
             raise ValueError(f"it has more than {limits.SITES:,} sites")
         if any(site.phase not in PHASES for site in sites):
             raise ValueError("a site has an unknown phase")
-        self.sites += sites
+        self.sites += [self._without_number(site) if "Loss#" in site.name else site for site in sites]
+
+    def _without_number(self, site: Site) -> Site:
+        """A trace may give each loss module a number of its own. Only one that has weights keeps it."""
+        module, dot, _ = site.name.partition(".")
+        kind, _, _ = module.partition("#")
+        if site.phase == "init":
+            self._with_weights.add(module)
+        if dot or kind not in WEIGHABLE_LOSSES or module in self._with_weights or site.phase not in _OF_A_CALL:
+            return site
+        self.has_renamed_sites = True
+        return site._replace(name=kind)
 
     def _add_forms(self, forms: list[Form]) -> None:
         for form in forms:

@@ -25,6 +25,10 @@ WHOLE_FILE, SAMPLED_FILE = "bytes", "sample"
 # The path and the "dtype" of a second digest, of the values that were saved into the file. Its shape is their step.
 SAVED_VALUES = "saved values"
 MAIN_MODEL = "(model)"
+# Each has a place for class weights. While that is empty, all modules of one class have one name.
+WEIGHABLE_LOSSES = (
+    *("CrossEntropyLoss", "NLLLoss", "BCELoss", "BCEWithLogitsLoss", "MultiLabelSoftMarginLoss", "MultiMarginLoss"),
+)
 # The "dtype" of a site whose 64 bits are a float64 (a learning rate) and not a digest.
 PLAIN_VALUE = "value"
 

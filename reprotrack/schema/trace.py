@@ -120,6 +120,11 @@ class Trace:
         return self._definitions.sites
 
     @property
+    def has_renamed_sites(self) -> bool:
+        """Then a step may be equal to one that has another hash."""
+        return self._definitions.has_renamed_sites
+
+    @property
     def notes(self) -> list[Note]:
         return self._definitions.notes
 

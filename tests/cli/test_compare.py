@@ -30,7 +30,7 @@ def test_the_text_leads_with_the_answer_and_ends_with_the_next_command(runs):
     lines = reprotrack("compare", "base", "other", code=1).stdout.splitlines()
     assert lines[:2] == [
         "DIVERGED  base → other",
-        "First at  step 3, forward, fc   (the model's inputs and weights were identical)",
+        "First at  step 3, forward, fc   (the model's inputs and the weights after step 2 were identical)",
     ]
     assert lines[2].startswith(
         "Size      6.5e-08 relative, about one float32 rounding; 1 of 6 values, max 2 ULP (absolute 2.4e-07"

@@ -16,7 +16,7 @@ from reprotrack.observed.origins import is_ours
 from reprotrack.observed.torch import compat
 from reprotrack.observed.torch.digester import Tapped
 from reprotrack.observed.torch.taps import Tap
-from reprotrack.schema.sites import MAIN_MODEL, Site
+from reprotrack.schema.sites import MAIN_MODEL, WEIGHABLE_LOSSES, Site
 
 _WRAPPER_PATHS = re.compile(rf"(?:^|\.)(?:{'|'.join(compat.WRAPPER_PATH_PARTS)})(?=\.|$)")
 _OWNER_FRAMES = 4  # how far above a call its owner's method may be
@@ -83,6 +83,14 @@ class NamedModel:
         self.parameters = [place for place in self.parameters if place.table is not tables[0]]
         self.buffers = [place for place in self.buffers if place.table is not tables[1]]
 
+    def outline(self) -> tuple[object, ...]:
+        """Changes when a scan would list other places, and is much quicker than one."""
+        top = self.top()
+        modules = () if top is None else top.modules()
+        return tuple(
+            (key_of(one), *compat.own_parameters(one).keys(), *compat.own_buffers(one).keys()) for one in modules
+        )
+
     def name_of(self, path: str) -> str:
         """For the path of a module, parameter or buffer within this model."""
         path = _WRAPPER_PATHS.sub("", path).lstrip(".")
@@ -132,6 +140,7 @@ class ModuleNames:
         self.known: dict[int, NamedModule] = {}  # by `key_of` the living modules
         self.classes: set[str] = set()
         self.met_compiled_model = False
+        self.met_further_loss = False  # until a reader resets it
         self.on_model_gone: Callable[[], None] = lambda: None
         self.tap = lru_cache(maxsize=None)(Tap)  # one for each site
         self._nn = torch.nn
@@ -171,11 +180,22 @@ class ModuleNames:
         elif running.model and _has_state(module):
             self.scan(running.model)  # the module may have been added since the last scan
         if key_of(module) not in self.known:
-            if any(_has_own_state(inner) and key_of(inner) not in self.known for inner in module.modules()):
+            if self._is_further_loss(module):
+                self.met_further_loss = True
+                self._model_names[type(module).__name__] += 1
+                self._name_stateless(module, None)
+            elif any(_has_own_state(inner) and key_of(inner) not in self.known for inner in module.modules()):
                 self.scan(self._new_model(module))
             else:
                 self._name_stateless(module, running)
         return self.known[key_of(module)]
+
+    def _is_further_loss(self, module: Any) -> bool:
+        """One without class weights, after the first of its class. Scripts and transformers build one for each call."""
+        kind = type(module).__name__
+        if kind not in WEIGHABLE_LOSSES or kind not in self._model_names:
+            return False
+        return not compat.own_state(module) and not compat.child_modules(module)
 
     def _discover_wrapper(self, wrapper: Any, kind: str, running: NamedModule | None) -> NamedModule:
         inner = getattr(wrapper, compat.MODEL_WRAPPERS[kind])

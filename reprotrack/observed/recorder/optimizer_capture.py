@@ -167,6 +167,7 @@ class OptimizerCapture:
     def _forget_calls(self) -> None:
         self._modules.models = {}
         self._modules.outer_calls = 0
+        self._modules.names.met_further_loss = False
         if self._has_dead_models:
             self._release_dead_models()
 
@@ -205,7 +206,9 @@ class OptimizerCapture:
         return parameters
 
     def _record_gradients(self, optimizer: Any, named: NamedOptimizer) -> UpdatedTensors:
-        key = (*self._modules.models, *[len(group["params"]) for group in optimizer.param_groups])
+        key: tuple[object, ...] = (*self._modules.models, *[len(group["params"]) for group in optimizer.param_groups])
+        if self._modules.names.met_further_loss:  # stored baselines list the models' tensors anew in such a step
+            key += tuple(model.outline() for model in self._modules.models)
         own = parameters_of(optimizer)
         update = self._cached_update(named.updates, key, own, named)
         if not update.is_for(own):
