@@ -159,7 +159,7 @@ def _member_signs(sketcher: Sketcher, layout: BlockLayout, earlier: tuple[int, .
     np = sketcher.numpy
     sizes = np.array([len(places) for places in layout.groups.values()])
     signs = sketcher.member_signs(_stretches(np, np.array(earlier or 0), sizes))
-    return signs.astype("f8"), sizes, np.cumsum(sizes) - sizes
+    return signs, sizes, np.cumsum(sizes) - sizes
 
 
 def _blocks(sketcher: Sketcher, layout: BlockLayout, earlier: tuple[int, ...], sketches: Array) -> list[bytes]:
