@@ -78,9 +78,8 @@ def test_a_rank_that_ends_late_ends_the_run_again(then, code, problem):
 def test_a_killed_rank_is_a_gap_and_its_job_takes_in_no_later_rank():
     kill = "os.kill(os.getpid(), 9)"
     outputs(task(1, INSIDE=kill), codes=[-9])
-    outputs(
-        task(0, INSIDE=until("begun")), task(1, LATE=1, INSIDE=f"open('begun', 'w').close(); {kill}"), codes=[0, -9]
-    )
+    leader = task(0, INSIDE=f"open('led', 'w').close()\n{until('begun')}")
+    outputs(leader, task(1, BEFORE=until("led"), INSIDE=f"open('begun', 'w').close(); {kill}"), codes=[0, -9])
     first, second = records()
     assert (first.info.status, list(second.traces)) == ("killed", ["0", "1"]) and second.incomplete
 
