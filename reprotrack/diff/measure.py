@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from reprotrack.diff.pairing import StepPair
-from reprotrack.diff.sketch_sums import sketcher_of
 from reprotrack.diff.steps import Step
 from reprotrack.numerics.difference import Tolerance
 from reprotrack.numerics.dtypes import DTYPES
 from reprotrack.numerics.l2 import l2_error, sketched_error
+from reprotrack.numerics.sketch import sketcher_of
 from reprotrack.numerics.ulp import difference, narrowed
 from reprotrack.results.comparison import Measurement
 from reprotrack.schema.sites import Form, sample_stride

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from reprotrack.numerics.l2 import PHASE, SKETCH, L2Errors, norms, projected_errors
-from reprotrack.numerics.sketch import Sketcher
+from reprotrack.numerics.sketch import sketcher_of
 from reprotrack.schema import sketch_block
 from reprotrack.schema.sketch_block import INTEGER_BYTES, PROJECTIONS, BlockLayout, Group
 from reprotrack.schema.trace import Trace
 
 _SUM = np.dtype([("exponent", "<i2"), ("integers", "u1", (PROJECTIONS, INTEGER_BYTES))])
 _SCALARS_TAKEN_OUT = 16  # of one sum; each costs a projection, and too few give no useful estimate
-
-sketcher_of = cache(Sketcher)
 
 
 @dataclass

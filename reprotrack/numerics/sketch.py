@@ -13,6 +13,7 @@ This also runs in the observed process, which must not be made to load numpy. So
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 from reprotrack.numerics.dtypes import DTYPES, byte_values
@@ -119,3 +120,6 @@ class Sketcher:
         mixed = (mixed ^ (mixed >> 16)) * uint32(0x85EBCA6B)
         mixed = (mixed ^ (mixed >> 13)) * uint32(0xC2B2AE35)
         return 1 - 2 * ((mixed ^ (mixed >> 16)) >> bit & 1).astype("i1")
+
+
+sketcher_of = lru_cache(maxsize=None)(Sketcher)

@@ -81,7 +81,7 @@ class SegmentWriter:
         sketches = bisect_left(self._sketch_positions, position)
         size = sum(map(len, self._contents[:tensors]))
         if self._has_room and take_room(self._folder / TENSORS, size + sketches * SKETCH_BYTES):
-            self._write(tensors, size, sketches)
+            self._write(tensors, sketches)
         elif self._has_room:
             self._has_room = False
             note = Note("little-room", f"{TOO_LITTLE_ROOM}, so not all tensors were kept that could have been")
@@ -90,8 +90,8 @@ class SegmentWriter:
         del self._positions[:tensors], self._contents[:tensors]
         del self._sketch_positions[:sketches], self._sketches[: sketches * SKETCH_BYTES]
 
-    def _write(self, tensors: int, size: int, sketches: int) -> None:
-        """The first so many tensors, which have `size` bytes, and sketches."""
+    def _write(self, tensors: int, sketches: int) -> None:
+        """The first so many tensors and sketches."""
         contents = self._contents[:tensors]
         data = b"".join(contents)
         head = _safetensors_head(
@@ -99,7 +99,7 @@ class SegmentWriter:
             size=("U64", [tensors], array("Q", map(len, contents))),
             sketch_position=("U64", [sketches], self._sketch_positions[:sketches]),
             sketch=("F64", [sketches, PROJECTIONS + 1], self._sketches[: sketches * SKETCH_BYTES]),
-            data=("U8", [size], data),
+            data=("U8", [len(data)], data),
         )
         path = segment_path(self._folder, self._key, next(self._numbers))
         path.parent.mkdir(exist_ok=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, List, Optional, Tuple, Union
 
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -13,7 +12,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from reprotrack.backports import removeprefix
 from reprotrack.errors import swallowed
 from reprotrack.numerics.digest import leaf_hashes
-from reprotrack.numerics.sketch import Sketcher
+from reprotrack.numerics.sketch import Sketcher, sketcher_of
 from reprotrack.observed.patching import MissingName
 from reprotrack.observed.torch.compat import DigestNames
 from reprotrack.observed.torch.cuda.cubins import NoKernels
@@ -76,14 +75,11 @@ def part_sketches(entries: Entries) -> None:
             entries[first : first + 4 * len(sketches) : 4] = sketches
 
 
-_sketcher_of = lru_cache(maxsize=None)(Sketcher)
-
-
 def _loaded_sketcher() -> Sketcher | None:
     """None unless the script has loaded numpy, as torch does where it can."""
     numpy = sys.modules.get("numpy")
     is_loading = getattr(getattr(numpy, "__spec__", None), "_initializing", False)
-    return _sketcher_of(numpy) if hasattr(numpy, "einsum") and not is_loading else None
+    return sketcher_of(numpy) if hasattr(numpy, "einsum") and not is_loading else None
 
 
 class Digester:
